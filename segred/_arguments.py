@@ -1,0 +1,97 @@
+"""Checks of the arguments that need no look at an array's values."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from segred._devices import as_array, download
+from segred._dtypes import FLOAT64, INT64, LARGEST_INT, DType, finite_range, is_integral, unsigned
+from segred._engine import Array, Backend
+
+Shape = tuple[int, ...]
+
+
+def as_ids(value: Any, name: str) -> Array:
+    array = as_array(value, name, if_empty=INT64)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be integers, not {array.dtype}")
+    return array
+
+
+def as_integer(value: Any, name: str) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be an integer, not {value!r}")
+
+
+def as_segment_count(value: Any) -> int | None:
+    if value is None:
+        return None
+    count = as_integer(value, "num_segments")
+    if not 0 <= count <= LARGEST_INT:
+        raise ValueError(f"num_segments must be from 0 to 2**63 - 1, not {count}")
+    return count
+
+
+def as_axis(value: Any, data_shape: Shape, ids_shape: Shape) -> int:
+    """Return the axis of data at which the ids' axes begin."""
+    axis, rank = as_integer(value, "axis"), len(data_shape)
+    if not -rank <= axis < rank + (not ids_shape):
+        raise np.exceptions.AxisError(f"axis {axis} is out of range for data of shape {data_shape}")
+    axis += rank if axis < 0 else 0
+    if data_shape[axis : axis + len(ids_shape)] != ids_shape:
+        raise ValueError(
+            f"segment_ids has shape {ids_shape}, which does not match data of shape {data_shape} from axis {axis} on"
+        )
+    return axis
+
+
+def as_weights(value: Any, data_type: DType) -> Array:
+    weights = as_array(value, "weights", if_empty=INT64)
+    fractional = is_integral(data_type) and not is_integral(weights.dtype)
+    if fractional or (weights.dtype.kind == "c" and data_type.kind != "c"):
+        raise TypeError(f"weights of dtype {weights.dtype} cannot apply to data of dtype {data_type}; convert the data")
+    return weights
+
+
+def weights_shape(weights: Shape, terms: Shape, axis: int, ids: Shape) -> Shape:
+    """Return the weights' shape with 1s added, so that it lines up with the terms' and covers the ids' axes."""
+    if weights == ids or not weights:
+        return (1,) * (axis + len(ids) - len(weights)) + weights
+    if weights != terms[: len(weights)]:
+        raise ValueError(
+            f"weights has shape {weights}, which is neither that of segment_ids, {ids}, "
+            f"nor the beginning of that of the terms, {terms}"
+        )
+    return weights + (1,) * (axis + len(ids) - len(weights))
+
+
+def fill_bits(value: Any, dtype: DType) -> int:
+    """Return the bits of `fill_value` in the result's type, as a kernel takes them."""
+    fill = download(as_array(value, "fill_value"))
+    if fill.ndim or fill.dtype.kind == "c":
+        raise TypeError(f"fill_value must be one real number, not {value!r}")
+    with np.errstate(all="ignore"):
+        converted = fill.astype(dtype)
+    if is_integral(dtype):
+        fits = converted.item() == fill.item()
+    else:
+        fits = np.isfinite(converted) or not np.isfinite(fill.astype(FLOAT64))
+    if not fits:
+        lowest, highest = finite_range(dtype)
+        raise ValueError(f"fill_value {value!r} is not a value of {dtype}, which runs from {lowest} to {highest}")
+    return int(converted.view(unsigned(dtype)).astype(INT64))
+
+
+def require_room(backend: Backend, segments: int, segment_bytes: int) -> None:
+    """Refuse what cannot fit. Allocating may not: a system that overcommits kills the process later instead."""
+    size, bookkeeping = segments * segment_bytes, segments * 8
+    if size + bookkeeping > backend.capacity():
+        raise MemoryError(
+            f"{segments} segments need {size + bookkeeping:,} bytes ({size:,} of them for the result), and the "
+            f"device has {backend.capacity():,}; num_segments is the largest id + 1 unless it is given"
+        )

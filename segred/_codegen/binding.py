@@ -1,0 +1,116 @@
+"""Turns rules over `Lanes` into intrinsics, and annotated functions into typed kernels with a disk cache."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from numba import from_dtype, types
+
+from segred._codegen.lanes import Lanes, Memory, Target, vector_type
+from segred._dtypes import INT64, UINT8, DType
+
+Function = Callable[..., Any]
+
+
+class LanesType(types.Type):
+    """`Lanes` as a kernel's variables hold them."""
+
+    def __init__(self, dtype: DType, count: int) -> None:
+        self.element, self.vector = dtype, vector_type(dtype, count)
+        super().__init__(f"lanes_{dtype.name}_{count}")
+
+
+class Compiler(NamedTuple):
+    """The parts of Numba that a backend compiles with."""
+
+    target: type[Target]
+    intrinsic: Function  # the decorator of that name
+    function: Function  # makes a Python function callable from kernels
+
+    def bind(self, returns: types.Type = types.none) -> Function:
+        """Make a decorated rule callable from kernels.
+
+        The rule gets a `Target`, then integers as `Lanes` of one int64, pointers as `Memory`, and records of those.
+        """
+
+        def decorate(rule: Function) -> Function:
+            def emit(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+                target = self.target(builder)
+
+                def wrap(kind: Any, value: Any) -> Any:
+                    if isinstance(kind, LanesType):
+                        return Lanes(target, value, kind.element)
+                    if isinstance(kind, types.CPointer):
+                        return Memory(target, value)
+                    if isinstance(kind, types.BaseNamedTuple):
+                        fields = (wrap(each, builder.extract_value(value, i)) for i, each in enumerate(kind))
+                        return kind.instance_class(*fields)
+                    return target.scalar(context.cast(builder, value, kind, types.int64), INT64)
+
+                result = rule(target, *map(wrap, signature.args, values))
+                if isinstance(result, Lanes):
+                    return result.value if isinstance(returns, LanesType) else result.first
+                return context.get_dummy_value() if result is None else result
+
+            def typed(context: Any, *arguments: Any) -> Any:
+                return returns(*arguments), emit
+
+            typed.__signature__, typed.__name__ = inspect.signature(rule), rule.__name__  # type: ignore[attr-defined]
+            return self.intrinsic(typed)  # type: ignore[no-any-return]
+
+        return decorate
+
+
+def toolkit(*functions: Function, **named: object) -> Any:
+    """Bundle functions as a module, which is the one kind of namespace that Numba resolves as it compiles."""
+    module = ModuleType("toolkit")
+    vars(module).update({function.__name__: function for function in functions}, **named)
+    return module
+
+
+def parameter_types(
+    function: Function, pointees: Mapping[str, DType | None], pointer: type = types.CPointer
+) -> tuple[types.Type, ...]:
+    """Type a kernel by its annotations: `int`, a record, or a pointer to bytes unless `pointees` names it."""
+
+    def type_of(name: str, annotation: Any) -> types.Type:
+        if annotation is int:
+            return types.int64
+        if hasattr(annotation, "_fields"):
+            return types.BaseTuple.from_types(parameter_types(annotation, pointees, pointer), annotation)
+        return pointer(from_dtype(UINT8 if pointees.get(name) is None else pointees[name]))
+
+    return tuple(type_of(*item) for item in inspect.get_annotations(function).items() if item[0] != "return")
+
+
+def name_variant(function: Function, variant: object) -> None:
+    """Name a kernel after all that shapes it, which gives each variant cache files and symbols of its own.
+
+    Numba would notice neither a change to another file nor two processes that add variants to one index at once.
+    """
+    digest = hashlib.sha256(f"{_source_digest()} {variant}".encode()).hexdigest()
+    function.__qualname__ = f"{function.__name__}_{digest[:16]}"
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+class VariantCache:
+    """A mixin for Numba's caches, for kernels that went through `name_variant`."""
+
+    _load_overload: Function
+
+    def _index_key(self, signature: object, codegen: Any) -> object:
+        # Numba's own key pickles the closure, which differs in every process.
+        return codegen.magic_tuple()
+
+    def load_overload(self, signature: object, context: object) -> object:
+        # Numba would first import its whole runtime library, which takes half a second. No kernel uses it.
+        return self._load_overload(signature, context)

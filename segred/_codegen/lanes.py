@@ -1,0 +1,233 @@
+"""Short vectors whose operators write LLVM IR, so that one rule serves every width and both backends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from segred._dtypes import BOOL, FLOAT16, FLOAT32, UINT32, DType, component, is_bfloat16, is_half, unsigned
+
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+def vector_type(dtype: DType, count: int) -> ir.VectorType:
+    """Return the type that holds `count` values. Complex parts alternate, and half types travel as their bits."""
+    part = component(dtype)
+    if part.kind == "f" and not is_half(part):
+        element = ir.FloatType() if part == FLOAT32 else ir.DoubleType()
+    else:
+        element = ir.IntType(8 * part.itemsize)
+    return ir.VectorType(element, count * (dtype.itemsize // part.itemsize))
+
+
+class Target:
+    """The place where code is being written, and the few instructions that differ between backends."""
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self.builder = builder
+
+    def multiply(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        """Multiply floats in a way that no later stage fuses with an addition."""
+        raise NotImplementedError
+
+    def sqrt(self, value: ir.Value) -> ir.Value:
+        raise NotImplementedError
+
+    def from_float16(self, bits: ir.Value) -> ir.Value:
+        raise NotImplementedError
+
+    def to_float16(self, value: ir.Value) -> ir.Value:
+        raise NotImplementedError
+
+    def load(self, address: ir.Value, vector: ir.VectorType) -> ir.Value:
+        raise NotImplementedError
+
+    def store(self, address: ir.Value, value: ir.Value) -> None:
+        raise NotImplementedError
+
+    def constant(self, number: complex, dtype: DType, count: int) -> Lanes:
+        parts = np.full(count, number, dtype).view(component(dtype)).tolist()
+        return Lanes(self, ir.Constant(vector_type(dtype, count), parts), dtype)
+
+    def scalar(self, value: ir.Value, dtype: DType) -> Lanes:
+        undefined = ir.Constant(ir.VectorType(value.type, 1), None)
+        return Lanes(self, self.builder.insert_element(undefined, value, I32(0)), dtype)
+
+    def choose(self, test: Lanes, if_true: Callable[[], Lanes], if_false: Callable[[], Lanes]) -> Lanes:
+        """Branch on one lane, so that only the chosen side runs."""
+        ends = []
+        with self.builder.if_else(test.first) as sides:
+            for side, compute in zip(sides, (if_true, if_false), strict=True):
+                with side:
+                    ends.append((compute(), self.builder.block))
+        merged = self.builder.phi(ends[0][0].value.type)
+        for lanes, block in ends:
+            merged.add_incoming(lanes.value, block)
+        return Lanes(self, merged, ends[0][0].dtype)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A pointer that takes its element type from each access."""
+
+    target: Target
+    pointer: ir.Value
+
+    def address(self, at: Lanes, dtype: DType) -> ir.Value:
+        builder = self.target.builder
+        return builder.gep(builder.bitcast(self.pointer, I8.as_pointer()), [(at * dtype.itemsize).first])
+
+    def load(self, at: Lanes, dtype: DType, count: int) -> Lanes:
+        return Lanes(self.target, self.target.load(self.address(at, dtype), vector_type(dtype, count)), dtype)
+
+    def store(self, at: Lanes, lanes: Lanes) -> None:
+        self.target.store(self.address(at, lanes.dtype), lanes.value)
+
+
+@dataclass(frozen=True, eq=False)
+class Lanes:
+    """Values of one type, side by side. A comparison gives a mask, which serves `where`, `&` and `|`."""
+
+    target: Target
+    value: ir.Value
+    dtype: DType
+
+    def __len__(self) -> int:
+        return int(self.value.type.count) // (2 if self.dtype.kind == "c" else 1)
+
+    @property
+    def first(self) -> ir.Value:
+        return self.target.builder.extract_element(self.value, I32(0))
+
+    def like(self, other: Lanes | float) -> Lanes:
+        return other if isinstance(other, Lanes) else self.target.constant(other, self.dtype, len(self))
+
+    def _apply(self, other: Lanes | float, **instructions: str) -> Lanes:
+        """Apply the instruction given for this type's kind, or else the one for signed integers."""
+        name = instructions.get(component(self.dtype).kind) or instructions["i"]
+        return Lanes(self.target, getattr(self.target.builder, name)(self.value, self.like(other).value), self.dtype)
+
+    def __add__(self, other: Lanes | float) -> Lanes:
+        return self._apply(other, f="fadd", i="add")
+
+    def __sub__(self, other: Lanes | float) -> Lanes:
+        return self._apply(other, f="fsub", i="sub")
+
+    def __neg__(self) -> Lanes:
+        return self.like(-0.0) - self
+
+    def __mul__(self, other: Lanes | float) -> Lanes:
+        other = self.like(other)
+        if self.dtype.kind == "c":
+            (a, b), (c, d) = self.parts(), other.parts()
+            return complex_from(a * c - b * d, a * d + b * c)
+        if self.dtype.kind == "f":
+            return Lanes(self.target, self.target.multiply(self.value, other.value), self.dtype)
+        return self._apply(other, i="mul")
+
+    def __truediv__(self, other: Lanes | float) -> Lanes:
+        """Divide. Integers truncate towards zero."""
+        return self._apply(other, f="fdiv", i="sdiv", u="udiv")
+
+    def __and__(self, other: Lanes | int) -> Lanes:
+        return self._apply(other, i="and_")
+
+    def __or__(self, other: Lanes | int) -> Lanes:
+        return self._apply(other, i="or_")
+
+    def __lshift__(self, other: int) -> Lanes:
+        return self._apply(other, i="shl")
+
+    def __rshift__(self, other: int) -> Lanes:
+        return self._apply(other, i="ashr", u="lshr")
+
+    def _compare(self, relation: str, other: Lanes | float) -> Lanes:
+        builder = self.target.builder
+        floats = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
+        compare = {"f": floats, "i": builder.icmp_signed}.get(self.dtype.kind, builder.icmp_unsigned)
+        return Lanes(self.target, compare(relation, self.value, self.like(other).value), BOOL)
+
+    def __lt__(self, other: Lanes | float) -> Lanes:
+        return self._compare("<", other)
+
+    def __gt__(self, other: Lanes | float) -> Lanes:
+        return self._compare(">", other)
+
+    def equals(self, other: Lanes | float) -> Lanes:
+        return self._compare("==", other)
+
+    def differs(self, other: Lanes | float) -> Lanes:
+        return self._compare("!=", other)
+
+    def __abs__(self) -> Lanes:
+        return where(self < 0, -self, self)
+
+    def sqrt(self) -> Lanes:
+        return Lanes(self.target, self.target.sqrt(self.value), self.dtype)
+
+    def _shuffled(self, other: Lanes, picks: Iterable[int], dtype: DType) -> Lanes:
+        picks = list(picks)
+        mask = ir.Constant(ir.VectorType(I32, len(picks)), picks)
+        return Lanes(self.target, self.target.builder.shuffle_vector(self.value, other.value, mask), dtype)
+
+    def repeat(self, count: int) -> Lanes:
+        """Return `count` copies of a single value."""
+        return self._shuffled(self, list(range(self.value.type.count)) * count, self.dtype)
+
+    def parts(self) -> tuple[Lanes, Lanes]:
+        real, imag = (self._shuffled(self, range(start, 2 * len(self), 2), component(self.dtype)) for start in (0, 1))
+        return real, imag
+
+    def view(self, dtype: DType) -> Lanes:
+        vector = vector_type(dtype, len(self) * self.dtype.itemsize // dtype.itemsize)
+        return Lanes(self.target, self.target.builder.bitcast(self.value, vector), dtype)
+
+    def bits(self) -> Lanes:
+        return self.view(unsigned(self.dtype))
+
+    def astype(self, dtype: DType) -> Lanes:
+        """Convert as NumPy does: floats round to nearest even, and integers wrap."""
+        if dtype == self.dtype:
+            return self
+        if self.dtype == BOOL:
+            return self._cast("zext", unsigned(BOOL), self.differs(0)).astype(dtype)
+        if is_half(self.dtype):
+            return self._from_half().astype(dtype)
+        if is_half(dtype):
+            return self.astype(FLOAT32)._to_half(dtype)
+        if dtype.kind == "c" and self.dtype.kind != "c":
+            real = self.astype(component(dtype))
+            return complex_from(real, real.like(0))
+        source, grows = component(self.dtype).kind, dtype.itemsize > self.dtype.itemsize
+        if component(dtype).kind == "f":
+            return self._cast({"f": "fpext" if grows else "fptrunc", "i": "sitofp", "u": "uitofp"}[source], dtype)
+        return self._cast("fptosi" if source == "f" else {"i": "sext", "u": "zext"}[source] if grows else "trunc", dtype)
+
+    def _cast(self, instruction: str, dtype: DType, source: Lanes | None = None) -> Lanes:
+        cast: Any = getattr(self.target.builder, instruction)
+        return Lanes(self.target, cast((source or self).value, vector_type(dtype, len(self))), dtype)
+
+    def _from_half(self) -> Lanes:
+        if is_bfloat16(self.dtype):
+            return (self.bits().astype(UINT32) << 16).view(FLOAT32)
+        return Lanes(self.target, self.target.from_float16(self.value), FLOAT32)
+
+    def _to_half(self, dtype: DType) -> Lanes:
+        if dtype == FLOAT16:
+            return Lanes(self.target, self.target.to_float16(self.value), dtype)
+        bits = self.bits()
+        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return where(self.differs(self), bits.like(0x7FC0), nearest_even).astype(unsigned(dtype)).view(dtype)
+
+
+def where(mask: Lanes, if_true: Lanes, if_false: Lanes) -> Lanes:
+    return Lanes(mask.target, mask.target.builder.select(mask.value, if_true.value, if_false.value), if_true.dtype)
+
+
+def complex_from(real: Lanes, imag: Lanes) -> Lanes:
+    picks = (lane + side for lane in range(len(real)) for side in (0, len(real)))
+    return real._shuffled(imag, picks, np.dtype(f"c{2 * real.dtype.itemsize}"))

@@ -1,0 +1,120 @@
+"""The arithmetic of every reduction, written once for both backends.
+
+Each step is one IEEE operation, correctly rounded and never fused, so the backends agree to the bit.
+"""
+
+import math
+
+from segred._codegen.lanes import Lanes, complex_from, where
+from segred._dtypes import FLOAT64, INT64, DType, component, finite_range, is_integral, unsigned
+from segred._engine import BY_ROOT, UNSCALED, Fold
+
+
+def identity(fold: Fold) -> float:
+    if fold.combine in ("add", "multiply"):
+        return int(fold.combine == "multiply")
+    lowest, highest = finite_range(fold.accumulator) if is_integral(fold.accumulator) else (-math.inf, math.inf)
+    return lowest if fold.combine == "max" else highest
+
+
+def combine(fold: Fold, a: Lanes, b: Lanes) -> Lanes:
+    if fold.combine == "add":
+        return a + b
+    if fold.combine == "multiply":
+        return a * b
+    is_max = fold.combine == "max"
+    chosen = where(a > b if is_max else a < b, a, b)
+    if is_integral(a.dtype):
+        return chosen
+    # Equal values can differ only in the sign of a zero, and -0.0 counts as the smaller.
+    tie = a.bits() & b.bits() if is_max else a.bits() | b.bits()
+    return where(a.differs(a), a, where(a.equals(b), tie.view(a.dtype), chosen))
+
+
+def finish(fold: Fold, total: Lanes, count: Lanes, scaling: Lanes, fill: Lanes) -> Lanes:
+    """Return the result of a segment of `count` terms whose fold is `total`."""
+    choose = total.target.choose
+    if fold.combine in ("min", "max"):
+        filled = fill.astype(unsigned(fold.out)).view(fold.out)
+        return choose(count > 0, lambda: total.astype(fold.out), lambda: filled.repeat(len(total)))
+    if fold.combine == "multiply" or is_integral(total.dtype):
+        return total.astype(fold.out)
+
+    def scaled() -> Lanes:
+        parts = total.view(component(total.dtype))
+        divisor = _rooted(count.astype(parts.dtype), scaling)
+        return (parts / divisor.repeat(len(parts))).view(total.dtype)
+
+    return choose(scaling.differs(UNSCALED) & (count > 0), scaled, lambda: total).astype(fold.out)
+
+
+def quotient(total: Lanes, estimate: Lanes | None, divisor: Lanes, scaling: Lanes, out: DType) -> Lanes:
+    """Divide one total by one divisor or its root. A zero divisor gives 0.
+
+    An integer total may have wrapped. Its float64 `estimate` then tells how often.
+    """
+    if total.dtype.kind == "c":
+        return _complex_quotient(total, _rooted(divisor, scaling))
+    if is_integral(total.dtype):
+        estimate = estimate or total.astype(FLOAT64)
+        if is_integral(out):
+            return _truncated_quotient(total, estimate, divisor).astype(out)
+        total, divisor = _unwrapped(total, estimate).astype(out), divisor.astype(out)
+    divisor = _rooted(divisor, scaling)
+    return where(divisor.equals(0), total.like(0), total / divisor).astype(out)
+
+
+def _rooted(divisor: Lanes, scaling: Lanes) -> Lanes:
+    root = _complex_root if divisor.dtype.kind == "c" else Lanes.sqrt
+    return divisor.target.choose(scaling.equals(BY_ROOT), lambda: root(divisor), lambda: divisor)
+
+
+def _complex_quotient(total: Lanes, divisor: Lanes) -> Lanes:
+    """Divide by Smith's method, which squares nothing; or part by part if the divisor is real."""
+    (a, b), (c, d) = total.parts(), divisor.parts()
+    steep = abs(c) < abs(d)
+    large, small = where(steep, d, c), where(steep, c, d)
+    ratio = small / large
+    scale = large + small * ratio
+    real = where(d.equals(0), a / c, where(steep, a * ratio + b, a + b * ratio) / scale)
+    imag = where(d.equals(0), b / c, where(steep, b * ratio - a, b - a * ratio) / scale)
+    is_zero = c.equals(0) & d.equals(0)
+    return complex_from(where(is_zero, a.like(0), real), where(is_zero, a.like(0), imag))
+
+
+def _complex_root(value: Lanes) -> Lanes:
+    """Return the principal square root, which for a real value is the real one."""
+    a, b = value.parts()
+    steep = abs(a) < abs(b)
+    large, small = abs(where(steep, b, a)), abs(where(steep, a, b))
+    ratio = small / large
+    modulus = large * (ratio * ratio + 1).sqrt()
+    major = where(b.equals(0), abs(a), modulus * 0.5 + abs(a) * 0.5).sqrt()
+    minor = where(b.equals(0), b.like(0), abs(b) / (major * 2))
+    imag = where(a < 0, major, minor)
+    return complex_from(where(a < 0, minor, major), where(b < 0, -imag, imag))
+
+
+def _unwrapped(total: Lanes, estimate: Lanes) -> Lanes:
+    wrapped = total.astype(FLOAT64)
+    rounder = 1.5 * 2.0**52  # adding it drops the fraction
+    wraps = ((estimate - wrapped) * 2.0**-64 + rounder) - rounder
+    return wrapped + wraps * 2.0**64
+
+
+def _truncated_quotient(total: Lanes, estimate: Lanes, divisor: Lanes) -> Lanes:
+    """Guess the quotient from the estimate. What is left of the total then fits in 64 bits, and corrects the guess."""
+    is_zero, flip = divisor.equals(0), divisor < 0
+    total, estimate = where(flip, -total, total), where(flip, -estimate, estimate)
+    divisor = where(is_zero, divisor.like(1), abs(divisor))
+
+    # In quarters, so that a quotient of up to 2**64 converts.
+    quarter = estimate / divisor.astype(FLOAT64) * 0.25
+    quarter = where(abs(quarter) < 2.0**63, quarter, quarter.like(0)).astype(INT64)
+    left = total - (quarter << 2) * divisor
+    correction = left / divisor
+    whole, remainder = (quarter << 2) + correction, left - correction * divisor
+
+    sign = quarter.astype(FLOAT64) * 4 + correction.astype(FLOAT64)
+    whole = where((sign > 0) & (remainder < 0), whole - 1, where((sign < 0) & (remainder > 0), whole + 1, whole))
+    return where(is_zero, whole.like(0), whole)

@@ -1,0 +1,99 @@
+"""Each reduction as folds: its types, its empty segments and its divisor."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from segred._arguments import fill_bits
+from segred._dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, finite_range, is_integral, widened
+from segred._engine import BY_COUNT, BY_ROOT, UNSCALED, Array, Backend, Ending, Fold, Grouping, Ids, Terms
+
+_COMBINE = {"sum": "add", "mean": "add", "sqrt_n": "add", "prod": "multiply", "min": "min", "max": "max"}
+_SCALING = {"mean": BY_COUNT, "sqrt_n": BY_ROOT}
+
+
+class Reduction(NamedTuple):
+    fold: Fold
+    ending: Ending
+
+
+def plan(operation: str, dtype: DType, unsorted: bool, fill_value: Any) -> Reduction:
+    reduction = _default_plan(operation, dtype, unsorted)
+    if fill_value is None:
+        return reduction
+    return reduction._replace(ending=Ending(fill=fill_bits(fill_value, reduction.fold.out)))
+
+
+@functools.cache
+def _default_plan(operation: str, dtype: DType, unsorted: bool) -> Reduction:
+    combine, scaling = _COMBINE[operation], _SCALING.get(operation, UNSCALED)
+    if combine in ("min", "max"):
+        if dtype.kind == "c":
+            raise TypeError(f"data of dtype {dtype} has no {operation}, since complex numbers have no order")
+        fill = finite_range(dtype)[combine == "min"] if unsorted else 0
+        return Reduction(Fold(combine, dtype, widened(dtype), dtype), Ending(fill=fill_bits(fill, dtype)))
+    out = INT64 if dtype == BOOL else dtype
+    if not is_integral(dtype) or scaling == UNSCALED:
+        return Reduction(Fold(combine, dtype, widened(out), out), Ending(scaling))
+    if unsorted or scaling == BY_ROOT:
+        out = FLOAT32 if out.itemsize <= 2 else FLOAT64
+    return Reduction(Fold(combine, dtype, INT64, out), Ending(scaling))
+
+
+class Layout(NamedTuple):
+    """Terms as the caller gave them, seen as (panels, count, width)."""
+
+    data: Array  # (panels, rows, width), from `Backend.panels`
+    indices: Array | None
+    count: int  # type: ignore[assignment]
+    weights: Array | None  # as given, but reshaped to broadcast to `weights_shape`
+    weights_shape: tuple[int, ...]
+    weight_panels: int
+
+
+def reduce(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Grouping) -> Array:
+    """Return the (panels, segments, width) results."""
+    fold, ending = reduction
+    terms = _terms(layout.data, layout.indices, layout.count, _weights(backend, layout, fold.accumulator))
+    if ending.scaling == UNSCALED or (layout.weights is None and not is_integral(fold.accumulator)):
+        return backend.fold(fold, terms, by, ending)
+
+    # What remains are the quotients of two folds: weighted means, and those of integers.
+    by = backend.share(by) if isinstance(by, Ids) else by
+
+    def total(terms: Terms, accumulator: DType) -> Array:
+        return backend.fold(Fold("add", terms.data.dtype, accumulator, accumulator), terms, by, Ending(), keep=False)
+
+    weights, estimates = terms.weights, None
+    if is_integral(fold.accumulator) and (weights is not None or fold.data.itemsize == 8):
+        float_weights = _weights(backend, layout, FLOAT64)
+        estimates = total(terms._replace(weights=float_weights), FLOAT64)
+        if not is_integral(fold.out):
+            weights = float_weights
+    if weights is None:
+        one = backend.contiguous(np.ones((1, 1, 1), INT64), INT64, (1, 1, 1))
+        divisor_terms = _terms(one, None, layout.count, None)._replace(row_stride=0)
+    else:
+        divisor_terms = _terms(weights, None, layout.count, weights if ending.scaling == BY_ROOT else None)
+    divisors = total(divisor_terms, divisor_terms.data.dtype)
+    return backend.divide(total(terms, fold.accumulator), estimates, divisors, ending.scaling, fold.out)
+
+
+def _weights(backend: Backend, layout: Layout, dtype: DType) -> Array | None:
+    if layout.weights is None:
+        return None
+    weights = backend.contiguous(layout.weights, dtype, layout.weights_shape)
+    groups = math.prod(layout.weights_shape) // (layout.weight_panels * layout.count) if layout.count else 1
+    return weights.reshape((layout.weight_panels, layout.count, groups))
+
+
+def _terms(data: Array, indices: Array | None, count: int, weights: Array | None) -> Terms:
+    panels, rows, width = data.shape
+    panel_stride, row_stride, _ = data.strides
+    size = data.dtype.itemsize
+    weight_panels, _, groups = (1, count, 1) if weights is None else weights.shape
+    weight_panel_stride = count * groups if weight_panels > 1 else 0
+    strides = panel_stride // size, row_stride // size, weight_panel_stride
+    return Terms(data, indices, weights, panels, count, width, rows, *strides, groups)

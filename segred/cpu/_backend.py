@@ -1,0 +1,139 @@
+"""The CPU's side of the `Backend` protocol. Its kernels are always the ordered ones."""
+
+import functools
+import os
+import sys
+
+import numpy as np
+
+from segred._dtypes import FLOAT16, FLOAT32, INT64, LARGEST_INT, UINT64, DType, id_type, native
+from segred._engine import Array, Ending, Fold, Grouping, Ids, Survey, Terms, segment_count
+from segred.cpu import _divide, _fold, _group, _scatter
+from segred.cpu._intrinsics import converts_float16
+
+
+class CpuBackend:
+    _faulty = False
+
+    def __enter__(self) -> "CpuBackend":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    @staticmethod
+    @functools.cache
+    def capacity() -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return np.empty(shape, dtype)
+
+    def export(self, array: Array, shape: tuple[int, ...]) -> Array:
+        return array.reshape(shape)
+
+    def contiguous(self, array: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
+        if array.shape != shape:
+            array = np.broadcast_to(array, shape)
+        if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
+            return array
+        return self.copy(array, dtype)
+
+    def copy(self, array: Array, dtype: DType) -> Array:
+        with np.errstate(all="ignore"):
+            return array.astype(dtype, order="C")
+
+    def download(self, array: Array) -> Array:
+        return array
+
+    def integers(self, array: Array) -> Array:
+        if native(array.dtype) == UINT64:
+            return np.minimum(array, np.uint64(LARGEST_INT), out=np.empty(array.shape, UINT64)).view(INT64)
+        return self.contiguous(array, id_type(array.dtype), array.shape)
+
+    def panels(self, array: Array, shape: tuple[int, int, int]) -> Array:
+        if array.dtype.isnative and array.flags.aligned:
+            array = array.reshape(shape)
+            size, (panel_stride, row_stride, column_stride) = array.itemsize, array.strides
+            usable = column_stride == size or shape[2] == 1 or (shape[0] == 1 and row_stride == size)
+            if usable and not column_stride % size and not panel_stride % size and not row_stride % size:
+                return array
+        return array.astype(native(array.dtype), order="C").reshape(shape)
+
+    def element(self, array: Array, position: tuple[int, ...]) -> int:
+        return int(array[position])
+
+    def survey(self, *ids: Ids) -> list[Survey]:
+        return [_survey(each) for each in ids]
+
+    def screen(self, ids: Ids) -> None:
+        self._faulty |= _survey(ids).first_fault is not None
+
+    def saw_fault(self) -> bool:
+        return self._faulty
+
+    def group(self, ids: Ids, keep: bool = False) -> Grouping:
+        grouping, faulty = _group.group(ids)
+        self._faulty |= faulty
+        return grouping
+
+    def adopt(self, grouping: Grouping) -> Grouping:
+        return grouping
+
+    def share(self, ids: Ids) -> Grouping:
+        return self.group(ids)
+
+    def fold(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending, keep: bool = True) -> Array:
+        if fold.data == FLOAT16 and not converts_float16():
+            return self._fold_as_float32(fold, terms, by, ending)
+        if terms.width > 1 and terms.count and terms.data.strides[2] != fold.data.itemsize:
+            return self._fold_by_column(fold, terms, by, ending)
+        out = np.empty((terms.panels, segment_count(by), terms.width), fold.out)
+        if isinstance(by, Ids) and not by.ascending and _scatter.suits(fold, terms):
+            self._faulty |= _scatter.scatter(fold, terms, by, ending, out)
+        else:
+            _fold.fold_groups(fold, terms, self.group(by) if isinstance(by, Ids) else by, ending, out)
+        return out
+
+    def _fold_by_column(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending) -> Array:
+        """Fold data in Fortran order where it lies, with each column as a panel."""
+        if terms.weight_groups > 1:
+            return self.fold(fold, _in_c_order(terms, fold.data), by, ending)
+        stride = terms.data.strides[2] // fold.data.itemsize
+        columns = terms._replace(data=terms.data.T, panels=terms.width, width=1, panel_stride=stride)
+        return np.ascontiguousarray(self.fold(fold, columns, by, ending).T)
+
+    def _fold_as_float32(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending) -> Array:
+        terms = _in_c_order(terms, FLOAT32)
+        fill = np.uint16(ending.fill).view(FLOAT16).astype(FLOAT32).view(np.uint32)
+        out = self.fold(fold._replace(data=FLOAT32, out=FLOAT32), terms, by, ending._replace(fill=int(fill)))
+        return self.contiguous(out, fold.out, out.shape)
+
+    def divide(self, totals: Array, estimates: Array | None, divisors: Array, scaling: int, out: DType) -> Array:
+        result = np.empty(totals.shape, FLOAT32 if out == FLOAT16 and not converts_float16() else out)
+        _divide.divide(result, totals, estimates, divisors, scaling)
+        return self.contiguous(result, out, result.shape)
+
+
+def _in_c_order(terms: Terms, dtype: DType) -> Terms:
+    data = terms.data.astype(dtype, order="C")
+    return terms._replace(data=data, panel_stride=terms.data_rows * terms.width, row_stride=terms.width)
+
+
+def _survey(ids: Ids) -> Survey:
+    values = ids.values.reshape(-1)
+    if not ids.count:
+        return Survey(-1, True, None)
+    # The first few ids usually settle that they are not sorted.
+    ascending = not any((part[1:] < part[:-1]).any() for part in (values[:64], values))
+    largest = int(values[-1] if ascending else values.max())
+    negative = not ids.may_drop and (values[0] if ascending else values.min()) < 0
+    first_fault = None
+    if largest >= ids.bound or negative or (ids.ascending and not ascending):
+        faults = values >= ids.bound
+        if negative:
+            faults |= values < 0
+        if ids.ascending:
+            faults[1:] |= values[1:] < values[:-1]
+        first_fault = int(faults.argmax())
+    return Survey(max(largest, -1), ascending, first_fault)

@@ -1,0 +1,136 @@
+"""Folds grouped terms on the CPU, a block of columns at a time with its totals in vector registers."""
+
+import functools
+
+import numpy as np
+
+from segred._codegen import runs
+from segred._codegen.binding import Function
+from segred._codegen.toolkits import Variant, fold_toolkit, span, variant_for
+from segred._dtypes import INT64, DType
+from segred._engine import RUN, Array, Ending, Fold, Grouping, Pointer, Terms
+from segred.cpu import _threads
+from segred.cpu._intrinsics import CACHE_LINE, CPU, add_and_fetch, keep_subnormals, prefetch, restore_modes, share
+from segred.cpu._jit import kernel
+
+_BLOCK_BYTES = 256  # eight AVX2 registers
+_MOST_LANES = 64
+_ROWS_AHEAD = 16
+_WORK_PER_ROW = 16
+
+_first_run, _first_slot = CPU.function(runs.first_run), CPU.function(runs.first_slot)
+
+
+def fold_groups(fold: Fold, terms: Terms, grouping: Grouping, ending: Ending, out: Array) -> None:
+    stretch = span(terms)
+    lanes = min(stretch, _BLOCK_BYTES // fold.accumulator.itemsize, _MOST_LANES)
+    lanes = lanes if lanes == 3 else 1 << (lanes.bit_length() - 1)
+    blocks = terms.width // stretch * -(-stretch // lanes)
+    slots = runs.first_slot(grouping.segments, terms.count) if terms.count > RUN else 0
+    partials = np.empty(terms.panels * slots * blocks * lanes, fold.accumulator) if slots else None
+    arrivals = np.zeros(terms.panels * slots, INT64) if slots else None
+
+    compiled = _fold_kernel(variant_for(fold, terms, lanes), grouping.offsets.dtype, grouping.order is not None)
+    work = terms.panels * (terms.count + grouping.segments) * (terms.width * fold.data.itemsize + _WORK_PER_ROW)
+    _threads.spread(compiled, work, terms, grouping, ending, out, stretch, blocks, slots, partials, arrivals)
+
+
+@functools.cache
+def _fold_kernel(variant: Variant, position: DType, permuted: bool) -> Function:
+    ops, lanes, item_bytes = fold_toolkit(CPU, variant), variant.lanes, variant.fold.data.itemsize
+    block_bytes = lanes * item_bytes
+    prefetches = permuted or variant.indices is not None or block_bytes >= CACHE_LINE
+    # One narrow total is a single chain of dependent operations. Four runs at once hide their latency.
+    interleaves = lanes * variant.fold.accumulator.itemsize <= 16 and not prefetches
+
+    @kernel((variant, permuted), offsets=position, order=position, arrivals=INT64)
+    def fold(
+        task: int,
+        tasks: int,
+        terms: Terms,
+        grouping: Grouping,
+        ending: Ending,
+        out: Pointer,
+        stretch: int,
+        blocks: int,
+        slots: int,
+        partials: Pointer,
+        arrivals: Pointer,
+    ) -> int:
+        modes = keep_subnormals()
+        offsets, order, segments = grouping
+        keys, last_position = terms.count + segments, offsets[segments] - 1
+        low, high = share(terms.panels * keys, task, tasks), share(terms.panels * keys, task + 1, tasks)
+        for panel in range(low // keys, (high + keys - 1) // keys):
+            segment, start = _first_run(offsets, segments, low - panel * keys)
+            stop_segment, stop = _first_run(offsets, segments, high - panel * keys)
+            while segment < stop_segment or start < stop:
+                # This task has the segment's positions from start to end. A long segment may have others.
+                origin = offsets[segment] + 0
+                count = offsets[segment + 1] - origin
+                end = origin + count if segment < stop_segment else stop
+                out_row = (panel * segments + segment) * terms.width
+                slot = panel * slots + _first_slot(segment, origin) if count > RUN else 0
+
+                run, closing = start, False
+                while True:
+                    step = 4 * RUN if interleaves and end - run >= 4 * RUN else RUN
+                    run_end = run + step if run + step < end else end
+                    column, stretch_end = 0, stretch
+                    for block in range(blocks):
+                        # A stretch's last block overlaps the one before, so that none needs a mask.
+                        if column + lanes > stretch_end:
+                            column = stretch_end - lanes
+                        group = ops.weight_group(terms, column)
+                        total = ops.identity()
+                        if closing:
+                            # Fold each level of the runs' results over its own beginning.
+                            base, level = (slot * blocks + block) * lanes, (count + RUN - 1) // RUN
+                            while level > 1:
+                                for i in range(level):
+                                    if i % RUN == 0:
+                                        total = ops.identity()
+                                    total = ops.combine(total, ops.load(partials, base + i * blocks * lanes))
+                                    if i % RUN == RUN - 1 or i == level - 1:
+                                        ops.store(partials, base + i // RUN * blocks * lanes, total)
+                                level = (level + RUN - 1) // RUN
+                        elif interleaves and step > RUN:
+                            second = third = fourth = total
+                            for i in range(run, run + RUN):
+                                total = ops.combine(total, ops.term(terms, panel, i, column, group))
+                                second = ops.combine(second, ops.term(terms, panel, i + RUN, column, group))
+                                third = ops.combine(third, ops.term(terms, panel, i + 2 * RUN, column, group))
+                                fourth = ops.combine(fourth, ops.term(terms, panel, i + 3 * RUN, column, group))
+                            base = ((slot + (run - origin) // RUN) * blocks + block) * lanes
+                            ops.store(partials, base + blocks * lanes, second)
+                            ops.store(partials, base + 2 * blocks * lanes, third)
+                            ops.store(partials, base + 3 * blocks * lanes, fourth)
+                        else:
+                            for i in range(run, run_end):
+                                if prefetches:
+                                    ahead = i + _ROWS_AHEAD if i + _ROWS_AHEAD < last_position else last_position
+                                    row = ops.find_row(terms, order[ahead] if permuted else ahead)
+                                    byte = (panel * terms.panel_stride + row * terms.row_stride + column) * item_bytes
+                                    for line in range(0, block_bytes, CACHE_LINE):
+                                        prefetch(terms.data, byte + line)
+                                    prefetch(terms.data, byte + block_bytes - 1)
+                                item = order[i] if permuted else i
+                                total = ops.combine(total, ops.term(terms, panel, item, column, group))
+                        if count <= RUN or closing:
+                            ops.finish(out, out_row + column, total, count, ending)
+                        else:
+                            ops.store(partials, ((slot + (run - origin) // RUN) * blocks + block) * lanes, total)
+                        column += lanes
+                        if column == stretch_end:
+                            stretch_end += stretch
+                    run = run_end
+                    if run == end:
+                        # Whichever task completes a long segment goes round once more to close it.
+                        if count <= RUN or closing or add_and_fetch(arrivals, slot, end - start) < count:
+                            break
+                        closing = True
+                segment, start = segment + 1, end
+        restore_modes(modes)
+        return 0
+
+    return fold

@@ -1,0 +1,110 @@
+"""Groups ids on the CPU: boundaries for sorted ids, and a stable counting sort for the rest."""
+
+import functools
+
+import numpy as np
+from numba import uint64
+
+from segred._codegen.binding import Function
+from segred._dtypes import DType, position_type
+from segred._engine import Grouping, Ids, Pointer
+from segred.cpu import _threads
+from segred.cpu._intrinsics import clamp, share
+from segred.cpu._jit import kernel
+
+_COUNT, _SCAN, _PLACE = range(3)
+_WORK_PER_ID = 16
+
+
+def group(ids: Ids) -> tuple[Grouping, bool]:
+    """Return the grouping, and whether any id broke its rule."""
+    return _group_sorted(ids) if ids.ascending else _group_unsorted(ids)
+
+
+def _group_sorted(ids: Ids) -> tuple[Grouping, bool]:
+    ends = np.zeros(ids.bound + 2, position_type(ids.count))
+    faulty = _threads.spread(_mark_ends_kernel(ids.values.dtype, ends.dtype), ids.count * _WORK_PER_ID // 2, ids, ends)
+    # An empty segment ends where the one before it did. This also keeps the offsets of garbage in order.
+    offsets = ends[:-1]
+    return Grouping(np.maximum.accumulate(offsets, out=offsets), None, ids.bound), faulty
+
+
+@functools.cache
+def _mark_ends_kernel(id_type: DType, position: DType) -> Function:
+    @kernel(values=id_type, ends=position)
+    def mark_ends(task: int, tasks: int, ids: Ids, ends: Pointer) -> int:
+        """Set ends[id + 1] to the position after the last of that id. Ids out of range count as -1 or the bound."""
+        values, bound = ids.values, ids.bound
+        first, last = share(ids.count, task, tasks), share(ids.count, task + 1, tasks)
+        if first == last:
+            return 0
+        faulty = values[last - 1] >= bound or (values[first] < 0 and not ids.may_drop)
+        if last < ids.count:
+            # An id that goes on into the next share is the next task's to mark.
+            following = clamp(values[last], -1, bound)
+            faulty |= values[last] < values[last - 1]
+        else:
+            following = -2
+        previous = values[first]
+        for i in range(first, last):
+            value = values[i]
+            faulty |= value < previous
+            previous = value
+            key = clamp(value, -1, bound)
+            if key != following:
+                ends[key + 1] = i + 1
+        return faulty
+
+    return mark_ends
+
+
+def _group_unsorted(ids: Ids) -> tuple[Grouping, bool]:
+    position = position_type(ids.count)
+    # Each chunk of ids has a counter for every segment, so few ids for each segment allow few chunks.
+    chunks = max(1, min(_threads.thread_count(ids.count * _WORK_PER_ID), ids.count // (ids.bound + 1)))
+    stride = ids.bound + 16  # keeps the chunks' counters on different cache lines
+    offsets, order = np.empty(ids.bound + 1, position), np.empty(ids.count, position)
+    arguments = ids, np.zeros(chunks * stride, position), stride, offsets, order
+    sort = _counting_sort_kernel(ids.values.dtype, position)
+    faulty = _threads.run(sort, chunks, chunks, _COUNT, *arguments)
+    sort(0, chunks, _SCAN, *arguments)
+    _threads.run(sort, chunks, chunks, _PLACE, *arguments)
+    return Grouping(offsets, order, ids.bound), faulty
+
+
+@functools.cache
+def _counting_sort_kernel(id_type: DType, position: DType) -> Function:
+    # One kernel for all three steps compiles sooner than three.
+    @kernel(values=id_type, counters=position, offsets=position, order=position)
+    def counting_sort(
+        chunk: int, chunks: int, step: int, ids: Ids, counters: Pointer, stride: int, offsets: Pointer, order: Pointer
+    ) -> int:
+        values, bound, mine = ids.values, ids.bound, chunk * stride
+        first, last = share(ids.count, chunk, chunks), share(ids.count, chunk + 1, chunks)
+        faulty = False
+        if step == _COUNT:
+            for i in range(first, last):
+                key = values[i] + 0
+                if uint64(key) < uint64(bound):
+                    counters[mine + key] += 1
+                else:
+                    faulty |= key >= 0
+        elif step == _SCAN:
+            placed = 0
+            for segment in range(bound):
+                offsets[segment] = placed
+                for other in range(chunks):
+                    count = counters[other * stride + segment]
+                    counters[other * stride + segment] = placed
+                    placed += count
+            offsets[bound] = placed
+        else:
+            for i in range(first, last):
+                key = values[i] + 0
+                if uint64(key) < uint64(bound):
+                    place = counters[mine + key]
+                    counters[mine + key] = place + 1
+                    order[place] = i
+        return faulty
+
+    return counting_sort

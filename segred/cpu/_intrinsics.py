@@ -1,0 +1,110 @@
+"""The CPU's instructions that Python cannot spell."""
+
+import functools
+import platform
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, models, register_model
+
+from segred._codegen.binding import Compiler, LanesType
+from segred._codegen.lanes import I8, I32, I64, Lanes, Memory, Target, where
+from segred._dtypes import INT64, UINT8
+
+OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_FLUSH_MODES = 0x8040  # MXCSR's flush-to-zero and denormals-are-zero bits
+CACHE_LINE = 64
+
+
+@register_model(LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: LanesType) -> None:
+        super().__init__(manager, kind, kind.vector)
+
+
+@functools.cache
+def converts_float16() -> bool:
+    """Tell whether float16 has instructions. Without them LLVM calls a library that may be missing."""
+    return not _X86 or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]
+
+
+def _call(builder: ir.IRBuilder, name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+class _Cpu(Target):
+    def multiply(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.builder.fmul(a, b)
+
+    def sqrt(self, value: ir.Value) -> ir.Value:
+        name = f"llvm.sqrt.v{value.type.count}{value.type.element.intrinsic_name}"
+        return _call(self.builder, name, value.type, value)
+
+    def from_float16(self, bits: ir.Value) -> ir.Value:
+        halves = self.builder.bitcast(bits, ir.VectorType(ir.HalfType(), bits.type.count))
+        return self.builder.fpext(halves, ir.VectorType(ir.FloatType(), bits.type.count))
+
+    def to_float16(self, value: ir.Value) -> ir.Value:
+        halves = self.builder.fptrunc(value, ir.VectorType(ir.HalfType(), value.type.count))
+        return self.builder.bitcast(halves, ir.VectorType(ir.IntType(16), value.type.count))
+
+    def load(self, address: ir.Value, vector: ir.VectorType) -> ir.Value:
+        return self.builder.load(self.builder.bitcast(address, vector.as_pointer()), align=1)
+
+    def store(self, address: ir.Value, value: ir.Value) -> None:
+        self.builder.store(value, self.builder.bitcast(address, value.type.as_pointer()), align=1)
+
+
+CPU = Compiler(_Cpu, intrinsic, njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS))
+
+
+@CPU.bind()
+def prefetch(target: Target, memory: Memory, byte: Lanes) -> None:
+    """Ask for a cache line. Any address will do: a prefetch cannot fault."""
+    _call(target.builder, "llvm.prefetch.p0", ir.VoidType(), memory.address(byte, UINT8), I32(0), I32(3), I32(1))
+
+
+@CPU.bind(types.int64)
+def add_and_fetch(target: Target, counters: Memory, at: Lanes, amount: Lanes) -> Lanes:
+    """Add to an int64 atomically. Whoever sees the new value also sees this thread's earlier stores."""
+    address = target.builder.bitcast(counters.address(at, INT64), I64.as_pointer())
+    return target.scalar(target.builder.atomic_rmw("add", address, amount.first, "acq_rel"), INT64) + amount
+
+
+def _access_mxcsr(builder: ir.IRBuilder, instruction: str, value: ir.Value) -> ir.Value:
+    cell = cgutils.alloca_once_value(builder, value)
+    _call(builder, f"llvm.x86.sse.{instruction}", ir.VoidType(), builder.bitcast(cell, I8.as_pointer()))
+    return builder.load(cell)
+
+
+@CPU.bind(types.int32)
+def keep_subnormals(target: Target) -> ir.Value:
+    """Clear the flush modes that another library may have set on this thread. Returns what `restore_modes` takes."""
+    if not _X86:
+        return I32(0)
+    modes = _access_mxcsr(target.builder, "stmxcsr", I32(0))
+    _access_mxcsr(target.builder, "ldmxcsr", target.builder.and_(modes, I32(~_FLUSH_MODES)))
+    return modes
+
+
+@CPU.bind()
+def restore_modes(target: Target, modes: Lanes) -> None:
+    if _X86:
+        _access_mxcsr(target.builder, "ldmxcsr", target.builder.trunc(modes.first, I32))
+
+
+@CPU.bind(types.int64)
+def share(target: Target, total: Lanes, task: Lanes, tasks: Lanes) -> Lanes:
+    """Return where a task's even share of ``range(total)`` begins."""
+    each = total / tasks
+    return each * task + (total - each * tasks) * task / tasks
+
+
+@CPU.bind(types.int64)
+def clamp(target: Target, value: Lanes, lowest: Lanes, highest: Lanes) -> Lanes:
+    return where(value < lowest, lowest, where(value > highest, highest, value))

@@ -1,0 +1,34 @@
+"""Device arrays. The CUDA stack is imported only when one of these functions, or a device array, needs it."""
+
+from typing import Any
+
+__all__ = ["is_available", "to_device"]
+
+
+def is_available() -> bool:
+    """Tell whether operations can run on a CUDA device. If not, `to_device` raises an error that says why."""
+    try:
+        from segred.cuda._driver import require_device
+
+        require_device()
+    except (ImportError, RuntimeError):
+        return False
+    return True
+
+
+def to_device(array: Any) -> Any:
+    """Copy an array or a list to the current CUDA device, and return a Numba device array.
+
+    An array that is on a device already is returned as it is.
+    """
+    from segred._devices import as_array, on_host
+    from segred._dtypes import native
+    from segred.cuda._backend import CudaBackend
+
+    values = as_array(array, "array")
+    if not on_host(values):
+        return array
+    with CudaBackend({}) as backend:
+        uploaded = backend.copy(values, native(values.dtype))
+        backend.wait()
+        return backend.export(uploaded, values.shape)
