@@ -25,7 +25,9 @@ def as_array(value: Any, name: str, if_empty: DType | None = None) -> Array:
         if if_empty is not None and not array.size and isinstance(value, list | tuple | range):
             array = array.astype(if_empty)
     if not is_supported(array.dtype):
-        found = f"dtype {array.dtype}" if hasattr(value, "dtype") else f"a {type(value).__name__} of dtype {array.dtype}"
+        found = (
+            f"dtype {array.dtype}" if hasattr(value, "dtype") else f"a {type(value).__name__} of dtype {array.dtype}"
+        )
         raise TypeError(f"{name} must hold bools, integers, floats or complex numbers of up to 64 bits, not {found}")
     return array
 

@@ -26,7 +26,9 @@ def segment_sum(
            [0, 0],
            [5, 6]])
     """
-    return reduce_segments(SORTED, "sum", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights)
+    return reduce_segments(
+        SORTED, "sum", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights
+    )
 
 
 def segment_prod(
@@ -66,7 +68,9 @@ def segment_min(
     >>> segred.segment_min([3.0, 2.0, 4.0], [0, 0, 2])
     array([2., 0., 4.])
     """
-    return reduce_segments(SORTED, "min", data, segment_ids, num_segments, deterministic, validate, axis=axis, fill_value=fill_value)
+    return reduce_segments(
+        SORTED, "min", data, segment_ids, num_segments, deterministic, validate, axis=axis, fill_value=fill_value
+    )
 
 
 def segment_max(
@@ -87,7 +91,9 @@ def segment_max(
     >>> segred.segment_max([3.0, 2.0, 4.0], [0, 0, 2], fill_value=-np.inf)
     array([  3., -inf,   4.])
     """
-    return reduce_segments(SORTED, "max", data, segment_ids, num_segments, deterministic, validate, axis=axis, fill_value=fill_value)
+    return reduce_segments(
+        SORTED, "max", data, segment_ids, num_segments, deterministic, validate, axis=axis, fill_value=fill_value
+    )
 
 
 def segment_mean(
@@ -109,7 +115,9 @@ def segment_mean(
     >>> segred.segment_mean([1.0, 4.0, 8.0], [0, 0, 1], weights=[2.0, 1.0, 5.0])
     array([2., 8.])
     """
-    return reduce_segments(SORTED, "mean", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights)
+    return reduce_segments(
+        SORTED, "mean", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights
+    )
 
 
 def segment_sqrt_n(
@@ -130,4 +138,6 @@ def segment_sqrt_n(
     >>> segred.segment_sqrt_n([1.0, 1.0, 1.0, 1.0, 7.0], [0, 0, 0, 0, 1])
     array([2., 7.])
     """
-    return reduce_segments(SORTED, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights)
+    return reduce_segments(
+        SORTED, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights
+    )

@@ -24,7 +24,9 @@ def sparse_segment_sum(
     >>> segred.sparse_segment_sum([1.0, 2.0, 4.0], [2, 0, 2], [0, 0, 1])
     array([5., 4.])
     """
-    return reduce_segments(SPARSE, "sum", data, segment_ids, num_segments, deterministic, validate, indices=indices, weights=weights)
+    return reduce_segments(
+        SPARSE, "sum", data, segment_ids, num_segments, deterministic, validate, indices=indices, weights=weights
+    )
 
 
 def sparse_segment_mean(
@@ -44,7 +46,9 @@ def sparse_segment_mean(
     >>> segred.sparse_segment_mean([1.0, 2.0, 4.0], [2, 0, 2], [0, 0, 1])
     array([2.5, 4. ])
     """
-    return reduce_segments(SPARSE, "mean", data, segment_ids, num_segments, deterministic, validate, indices=indices, weights=weights)
+    return reduce_segments(
+        SPARSE, "mean", data, segment_ids, num_segments, deterministic, validate, indices=indices, weights=weights
+    )
 
 
 def sparse_segment_sqrt_n(
@@ -64,4 +68,6 @@ def sparse_segment_sqrt_n(
     >>> segred.sparse_segment_sqrt_n([1.0, 2.0], [0, 1], [0, 0], weights=[3.0, 4.0])
     array([2.2])
     """
-    return reduce_segments(SPARSE, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, indices=indices, weights=weights)
+    return reduce_segments(
+        SPARSE, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, indices=indices, weights=weights
+    )

@@ -35,7 +35,9 @@ def unsorted_segment_sum(
     >>> segred.unsorted_segment_sum(np.array([1.0, 2.0, 4.0]), np.array([2, 0, 2]), 3)
     array([2., 0., 5.])
     """
-    return reduce_segments(UNSORTED, "sum", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights)
+    return reduce_segments(
+        UNSORTED, "sum", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights
+    )
 
 
 def unsorted_segment_prod(
@@ -75,7 +77,9 @@ def unsorted_segment_min(
     >>> segred.unsorted_segment_min([3.0, 2.0, 4.0], [2, 0, 2], fill_value=np.inf)
     array([ 2., inf,  3.])
     """
-    return reduce_segments(UNSORTED, "min", data, segment_ids, num_segments, deterministic, validate, axis=axis, fill_value=fill_value)
+    return reduce_segments(
+        UNSORTED, "min", data, segment_ids, num_segments, deterministic, validate, axis=axis, fill_value=fill_value
+    )
 
 
 def unsorted_segment_max(
@@ -96,7 +100,9 @@ def unsorted_segment_max(
     >>> segred.unsorted_segment_max(np.array([3, 2, 4], np.int8), [2, 0, 2])
     array([   2, -128,    4], dtype=int8)
     """
-    return reduce_segments(UNSORTED, "max", data, segment_ids, num_segments, deterministic, validate, axis=axis, fill_value=fill_value)
+    return reduce_segments(
+        UNSORTED, "max", data, segment_ids, num_segments, deterministic, validate, axis=axis, fill_value=fill_value
+    )
 
 
 def unsorted_segment_mean(
@@ -118,7 +124,9 @@ def unsorted_segment_mean(
     >>> segred.unsorted_segment_mean([1, 2, 4], [2, 0, 2])
     array([2. , 0. , 2.5])
     """
-    return reduce_segments(UNSORTED, "mean", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights)
+    return reduce_segments(
+        UNSORTED, "mean", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights
+    )
 
 
 def unsorted_segment_sqrt_n(
@@ -138,4 +146,6 @@ def unsorted_segment_sqrt_n(
     >>> segred.unsorted_segment_sqrt_n([1.0, 1.0, 7.0, 1.0, 1.0], [1, 1, 0, 1, 1])
     array([7., 2.])
     """
-    return reduce_segments(UNSORTED, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights)
+    return reduce_segments(
+        UNSORTED, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights
+    )

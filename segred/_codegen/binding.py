@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_origin
 
 from numba import from_dtype, types
 
@@ -75,11 +75,13 @@ def toolkit(*functions: Function, **named: object) -> Any:
 def parameter_types(
     function: Function, pointees: Mapping[str, DType | None], pointer: type = types.CPointer
 ) -> tuple[types.Type, ...]:
-    """Type a kernel by its annotations: `int`, a record, or a pointer to bytes unless `pointees` names it."""
+    """Type a kernel by its annotations: `int`, ints, a record, or a pointer to bytes unless `pointees` names it."""
 
     def type_of(name: str, annotation: Any) -> types.Type:
         if annotation is int:
             return types.int64
+        if get_origin(annotation) is tuple:
+            return types.UniTuple(types.int64, len(get_args(annotation)))
         if hasattr(annotation, "_fields"):
             return types.BaseTuple.from_types(parameter_types(annotation, pointees, pointer), annotation)
         return pointer(from_dtype(UINT8 if pointees.get(name) is None else pointees[name]))

@@ -178,6 +178,10 @@ class Lanes:
         """Return `count` copies of a single value."""
         return self._shuffled(self, list(range(self.value.type.count)) * count, self.dtype)
 
+    def split(self) -> list[Lanes]:
+        size = self.value.type.count // len(self)
+        return [self._shuffled(self, range(size * i, size * (i + 1)), self.dtype) for i in range(len(self))]
+
     def parts(self) -> tuple[Lanes, Lanes]:
         real, imag = (self._shuffled(self, range(start, 2 * len(self), 2), component(self.dtype)) for start in (0, 1))
         return real, imag
@@ -205,7 +209,9 @@ class Lanes:
         source, grows = component(self.dtype).kind, dtype.itemsize > self.dtype.itemsize
         if component(dtype).kind == "f":
             return self._cast({"f": "fpext" if grows else "fptrunc", "i": "sitofp", "u": "uitofp"}[source], dtype)
-        return self._cast("fptosi" if source == "f" else {"i": "sext", "u": "zext"}[source] if grows else "trunc", dtype)
+        return self._cast(
+            "fptosi" if source == "f" else {"i": "sext", "u": "zext"}[source] if grows else "trunc", dtype
+        )
 
     def _cast(self, instruction: str, dtype: DType, source: Lanes | None = None) -> Lanes:
         cast: Any = getattr(self.target.builder, instruction)

@@ -7,7 +7,7 @@ from numba import types
 
 from segred._codegen import rules
 from segred._codegen.binding import Compiler, LanesType, toolkit
-from segred._codegen.lanes import Lanes, Memory, Target
+from segred._codegen.lanes import Lanes, Memory, Target, where
 from segred._dtypes import FLOAT64, DType
 from segred._engine import Ending, Fold, Terms
 
@@ -60,7 +60,7 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
         if variant.indices is None:
             return item
         row = terms.indices.load(item, variant.indices, 1).astype(item.dtype)
-        return target.choose(row.bits() < terms.data_rows.bits(), lambda: row, lambda: row.like(-1))
+        return where(row.bits() < terms.data_rows.bits(), row, row.like(-1))
 
     def read_row(target: Target, terms: Any, panel: Lanes, row: Lanes, column: Lanes) -> Lanes:
         return terms.data.load(panel * terms.panel_stride + row * terms.row_stride + column, fold.data, lanes)
@@ -69,9 +69,12 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
         zero = Lanes(target, stored.vector(None), fold.data)
         return target.choose(row < 0, lambda: zero, lambda: read_row(target, terms, panel, row, column))
 
+    def no_weight(target: Target) -> Lanes:
+        return target.constant(1, fold.accumulator, weights_at_once)
+
     def read_weight(target: Target, terms: Any, panel: Lanes, item: Lanes, group: Lanes) -> Lanes:
         if variant.weighting == UNWEIGHTED:
-            return target.constant(1, fold.accumulator, 1)
+            return no_weight(target)
         at = item if variant.weighting == PER_ROW else item * terms.weight_groups + group
         return terms.weights.load(panel * terms.weight_panel_stride + at, fold.accumulator, weights_at_once)
 
@@ -107,6 +110,7 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
         # The parts of `term`, for kernels that spread them over threads or time.
         compiler.bind(types.int64)(find_row),
         compiler.bind(stored)(read_row_or_zero),
+        compiler.bind(weight)(no_weight),
         compiler.bind(weight)(read_weight),
         compiler.bind(accumulated)(weigh),
         stored=stored,

@@ -1,0 +1,104 @@
+"""Views of device memory, which cost nothing to make and never wait for the device."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from segred._dtypes import DType
+from segred.cuda._numba import DeviceNDArray
+
+Shape = tuple[int, ...]
+
+
+class Stream(NamedTuple):
+    handle: int  # 0 for the default stream
+    numba: Any  # Numba's object, if that is what keeps the stream alive
+
+
+DEFAULT_STREAM = Stream(0, 0)
+
+
+class DeviceArray(NamedTuple):
+    address: int
+    shape: Shape
+    strides: Shape  # in bytes
+    dtype: DType
+    owner: Any = None  # keeps the memory alive
+    stream: Stream = DEFAULT_STREAM  # where work on it may be pending
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        return not self.size or [stride for _, stride in self.merged_axes()] in ([], [self.dtype.itemsize])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a kernel can load its elements: they are aligned, and in native byte order."""
+        return self.dtype.isnative and math.gcd(self.address, *self.strides) % self.dtype.itemsize == 0
+
+    def merged_axes(self) -> list[tuple[int, int]]:
+        """Return the fewest (length, stride) pairs that walk the array in C order, innermost first."""
+        axes: list[tuple[int, int]] = []
+        for length, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if axes and stride == axes[-1][0] * axes[-1][1]:
+                axes[-1] = axes[-1][0] * length, axes[-1][1]
+            elif length != 1:
+                axes.append((length, stride))
+        return axes
+
+    def try_reshape(self, shape: Shape) -> DeviceArray | None:
+        """Return a view of another shape, or None if that takes a copy."""
+        if self.is_contiguous:
+            return self._replace(shape=shape, strides=c_strides(shape, self.dtype))
+        axes, strides = self.merged_axes(), []
+        for length in reversed(shape):
+            left, stride = axes[0] if length != 1 else (1, 0)
+            if left % length:
+                return None
+            strides.append(stride)
+            if length != 1:
+                axes[:1] = [(left // length, stride * length)] if left > length else []
+        return self._replace(shape=shape, strides=tuple(reversed(strides)))
+
+    def reshape(self, shape: Shape) -> DeviceArray:
+        view = self.try_reshape(shape)
+        assert view is not None, "only a backend can copy"
+        return view
+
+    def broadcast_to(self, shape: Shape) -> DeviceArray:
+        strides = (stride * (old == new) for old, new, stride in zip(self.shape, shape, self.strides, strict=True))
+        return self._replace(shape=shape, strides=tuple(strides))
+
+
+def c_strides(shape: Shape, dtype: DType) -> Shape:
+    strides, stride = [], dtype.itemsize
+    for length in reversed(shape):
+        strides.append(stride)
+        stride *= length
+    return tuple(reversed(strides))
+
+
+def view_of(value: Any, name: str) -> DeviceArray:
+    """Read an object's ``__cuda_array_interface__``."""
+    interface = value.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise TypeError(f"{name} is a masked array, whose mask would be lost")
+    # The interface has no name for bfloat16.
+    dtype = value.dtype if isinstance(getattr(value, "dtype", None), np.dtype) else np.dtype(interface["typestr"])
+    shape = tuple(map(int, interface["shape"]))
+    strides = tuple(map(int, interface.get("strides") or c_strides(shape, dtype)))
+    stream = DEFAULT_STREAM
+    if (handle := interface.get("stream")) not in (None, 0, 1):  # 1 names the default stream too
+        numba_owns = isinstance(value, DeviceNDArray) and handle != 2 and not value.stream.external
+        stream = Stream(handle, value.stream if numba_owns else None)
+    return DeviceArray(int(interface["data"][0]), shape, strides, dtype, value, stream)

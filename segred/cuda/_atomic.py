@@ -1,0 +1,199 @@
+"""The nondeterministic kernels, which combine terms into their totals with atomics, in whatever order they arrive."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import from_dtype
+
+from segred._codegen import rules
+from segred._codegen.binding import LanesType, toolkit
+from segred._codegen.lanes import Lanes, Memory, Target
+from segred._codegen.toolkits import Variant, fold_toolkit, variant_for
+from segred._dtypes import FLOAT32, INT64, DType, component
+from segred._engine import UNSCALED, Ending, Fold, Ids, Pointer, Terms
+from segred.cuda._arrays import DeviceArray
+from segred.cuda._driver import Queue
+from segred.cuda._fold_wide import widest_lanes
+from segred.cuda._intrinsics import GPU, add_to, atomic_combine, quotient, registers
+from segred.cuda._jit import Kernel, kernel
+from segred.cuda._numba import cuda
+from segred.cuda._survey import FAULT, breaks_rule
+
+_THREADS = 256
+_BATCH = 4
+_NARROW_STRIP, _WIDE_STRIP = 8, 32  # a short strip keeps the reads of narrow rows close together
+
+
+class _Totals(NamedTuple):
+    totals: Pointer  # (panels, segments, width)
+    counts: Pointer
+    counted: int  # whether the ending needs the counts
+    vectors: int  # threads for each row
+    report: Pointer
+
+
+def exists(fold: Fold) -> bool:
+    return fold.combine != "multiply" or fold.accumulator.itemsize <= 8  # the widest compare-and-swap
+
+
+def _total_type(fold: Fold) -> DType:
+    accumulator = fold.accumulator
+    return accumulator if accumulator.itemsize >= 4 else np.dtype(f"{accumulator.kind}4")
+
+
+def fold_atomically(
+    queue: Queue, fold: Fold, terms: Terms, ids: Ids, ending: Ending, report: DeviceArray, keep: bool
+) -> DeviceArray:
+    shape, in_place = (terms.panels, ids.bound, terms.width), _total_type(fold) == fold.out
+    totals = (queue.zeros if fold.combine == "add" else queue.empty)(shape, _total_type(fold), keep and in_place)
+    if fold.combine != "add":
+        queue.cover(reset_kernel(fold), totals.size, totals, totals.size)
+    counted = ending.scaling != UNSCALED or fold.combine in ("min", "max")
+    counts = queue.zeros((ids.bound * counted,), INT64)
+
+    # Since Hopper, one atomic adds four floats. Others coalesce best with one column for each thread.
+    vectorised = fold.combine == "add" and component(fold.accumulator) == FLOAT32 and queue.device.capability >= (9, 0)
+    lanes = min(widest_lanes(fold, terms), 16 // fold.accumulator.itemsize, 4) if vectorised or ids.ascending else 1
+    to = _Totals(totals, counts, counted, terms.panels * terms.width // lanes, report)
+    types = variant_for(fold, terms, lanes), ids.values.dtype, vectorised
+    rows = (_WIDE_STRIP if to.vectors >= 8 else _NARROW_STRIP) if ids.ascending else _BATCH
+    shares = -(-ids.count // rows)
+    compiled = strips_kernel(*types) if ids.ascending else scatter_kernel(*types)
+    queue.cover(compiled, shares * to.vectors, terms, ids, to, rows if ids.ascending else shares)
+
+    out = totals if in_place else queue.empty(shape, fold.out, keep)
+    if counted or not in_place:
+        queue.cover(finish_kernel(fold), out.size, out, to, ending, out.size, ids.bound, terms.width)
+    return out
+
+
+@functools.cache
+def _atomic_toolkit(variant: Variant, id_type: DType, vectorised: bool) -> Any:
+    fold, ops, lanes = variant.fold, fold_toolkit(GPU, variant), variant.lanes
+
+    @GPU.bind()
+    def combine_into(target: Target, totals: Memory, at: Lanes, term: Lanes) -> None:
+        atomic_combine(fold, totals, at, term.astype(_total_type(fold)), vectorised)
+
+    @GPU.bind()
+    def overwrite(target: Target, totals: Memory, at: Lanes, total: Lanes) -> None:
+        totals.store(at, total.astype(_total_type(fold)))
+
+    def locate(terms: Terms, to: _Totals) -> tuple[int, int, int, int]:
+        """Return this thread's share of the rows, and its panel, column and weight group."""
+        share = quotient(cuda.grid(1), to.vectors) if to.vectors > 1 else cuda.grid(1)
+        cell = (cuda.grid(1) - share * to.vectors) * lanes
+        panel = quotient(cell, terms.width) if terms.panels > 1 else 0
+        return share, panel, cell - panel * terms.width, ops.weight_group(terms, cell - panel * terms.width)
+
+    return toolkit(
+        combine_into,
+        overwrite,
+        locate=GPU.function(locate),
+        declare_keys=registers(from_dtype(id_type), _BATCH),
+        declare_terms=registers(LanesType(fold.accumulator, lanes), _BATCH),
+    )
+
+
+@functools.cache
+def scatter_kernel(variant: Variant, id_type: DType, vectorised: bool) -> Kernel:
+    ops, atomic = fold_toolkit(GPU, variant), _atomic_toolkit(variant, id_type, vectorised)
+
+    @kernel(_THREADS, (variant, vectorised), values=id_type, report=INT64)
+    def scatter_rows(terms: Terms, ids: Ids, to: _Totals, shares: int) -> None:
+        share, panel, column, group = atomic.locate(terms, to)
+        if share >= shares:
+            return
+        keys, batch = atomic.declare_keys(), atomic.declare_terms()
+        for k in range(_BATCH):
+            item = min(share + k * shares, ids.count - 1)
+            keys[k], batch[k] = ids.values[item], ops.term(terms, panel, item, column, group)
+        for k in range(_BATCH):
+            if keys[k] >= ids.bound:
+                to.report[FAULT] = 1
+            elif keys[k] >= 0 and share + k * shares < ids.count:
+                atomic.combine_into(to.totals, (panel * ids.bound + keys[k]) * terms.width + column, batch[k])
+                if to.counted and panel + column == 0:
+                    add_to(to.counts, keys[k], 1)
+
+    return scatter_rows
+
+
+@functools.cache
+def strips_kernel(variant: Variant, id_type: DType, vectorised: bool) -> Kernel:
+    ops, atomic = fold_toolkit(GPU, variant), _atomic_toolkit(variant, id_type, vectorised)
+
+    @kernel(_THREADS, (variant, vectorised), values=id_type, counts=INT64, report=INT64)
+    def fold_strips(terms: Terms, ids: Ids, to: _Totals, strip: int) -> None:
+        """Fold a strip of sorted rows. Only its first and last segments can be another thread's too."""
+        share, panel, column, group = atomic.locate(terms, to)
+        first, stop = share * strip, min((share + 1) * strip, ids.count)
+        if first >= stop:
+            return
+        keys, batch = atomic.declare_keys(), atomic.declare_terms()
+        base, counting = panel * ids.bound * terms.width + column, to.counted != 0 and panel + column == 0
+        first_key = key = ids.values[first]
+        faulty = breaks_rule(ids, key, ids.values[max(first - 1, 0)])
+        total = first_total = ops.identity()
+        at, start, first_count = first, first, 0
+        while at < stop:
+            for k in range(_BATCH):
+                item = min(at + k, stop - 1)
+                keys[k], batch[k] = ids.values[item], ops.term(terms, panel, item, column, group)
+            for k in range(_BATCH):
+                if keys[k] != key:
+                    faulty |= breaks_rule(ids, keys[k], key)
+                    if start == first:
+                        first_total, first_count = total, at + k - start
+                    elif 0 <= key < ids.bound:
+                        atomic.overwrite(to.totals, base + key * terms.width, total)
+                        if counting:
+                            to.counts[key] = at + k - start
+                    key, start, total = keys[k], at + k, ops.identity()
+                if at + k < stop:
+                    total = ops.combine(total, batch[k])
+            at += _BATCH
+        count = stop - start
+        while count:
+            if 0 <= key < ids.bound:
+                atomic.combine_into(to.totals, base + key * terms.width, total)
+                if counting:
+                    add_to(to.counts, key, count)
+            key, total, count, first_count = first_key, first_total, first_count, 0
+        if faulty:
+            to.report[FAULT] = 1
+
+    return fold_strips
+
+
+@functools.cache
+def reset_kernel(fold: Fold) -> Kernel:
+    @GPU.bind()
+    def reset(target: Target, totals: Memory, at: Lanes) -> None:
+        totals.store(at, target.constant(rules.identity(fold), _total_type(fold), 1))
+
+    @kernel(_THREADS, fold)
+    def reset_totals(totals: Pointer, size: int) -> None:
+        if cuda.grid(1) < size:
+            reset(totals, cuda.grid(1))
+
+    return reset_totals
+
+
+@functools.cache
+def finish_kernel(fold: Fold) -> Kernel:
+    @GPU.bind()
+    def finish(target: Target, out: Memory, totals: Memory, at: Lanes, count: Lanes, ending: Any) -> None:
+        total = totals.load(at, _total_type(fold), 1).astype(fold.accumulator)
+        out.store(at, rules.finish(fold, total, count, *ending))
+
+    @kernel(_THREADS, fold, counts=INT64)
+    def finish_totals(out: Pointer, to: _Totals, ending: Ending, size: int, segments: int, width: int) -> None:
+        at = cuda.grid(1)
+        if at < size:
+            row = quotient(at, width)
+            count = to.counts[row - quotient(row, segments) * segments] if to.counted else 0
+            finish(out, to.totals, at, count, ending)
+
+    return finish_totals

@@ -1,0 +1,133 @@
+"""CUDA's side of the `Backend` protocol: it chooses kernels, and queues them without waiting."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from segred._dtypes import INT64, UINT64, DType, id_type, native
+from segred._engine import Array, Ending, Fold, Grouping, Ids, Survey, Terms
+from segred.cuda import _atomic, _copy, _divide, _fold_narrow, _fold_wide, _offsets, _sort, _survey
+from segred.cuda._arrays import DeviceArray, Shape, c_strides
+from segred.cuda._driver import Queue
+from segred.cuda._numba import DeviceNDArray, cuda
+
+
+class CudaBackend:
+    def __init__(self, operands: Mapping[str, Array | None], deterministic: bool = True) -> None:
+        self._queue = Queue({name: each for name, each in operands.items() if isinstance(each, DeviceArray)})
+        self._deterministic = deterministic
+
+    def __enter__(self) -> "CudaBackend":
+        self._queue.open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._queue.close()
+
+    @functools.cached_property
+    def _report(self) -> DeviceArray:
+        return self._queue.zeros((_survey.REPORT_WORDS,), INT64)
+
+    def wait(self) -> None:
+        self._queue.wait()
+
+    def capacity(self) -> int:
+        return self._queue.device.memory
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return self._queue.empty(shape, dtype, keep=True)
+
+    def export(self, array: Array, shape: Shape) -> Any:
+        stream = array.stream.numba if array.stream.numba is not None else cuda.external_stream(array.stream.handle)
+        return DeviceNDArray(shape, c_strides(shape, array.dtype), array.dtype, stream, array.owner)
+
+    def contiguous(self, array: Array, dtype: DType, shape: Shape) -> Array:
+        if isinstance(array, np.ndarray):
+            array = self._upload(array, dtype, keep=False)
+        array = array.broadcast_to(shape)
+        if array.dtype == dtype and array.is_plain and array.is_contiguous:
+            return array
+        return _copy.copy(self._queue, array, dtype)
+
+    def copy(self, array: Array, dtype: DType) -> Array:
+        if isinstance(array, np.ndarray):
+            return self._upload(array, dtype, keep=True)
+        return _copy.copy(self._queue, array, dtype, keep=True)
+
+    def _upload(self, array: Array, dtype: DType, keep: bool) -> DeviceArray:
+        with np.errstate(all="ignore"):
+            return self._queue.upload(array.astype(dtype, order="C", copy=False), keep)
+
+    def download(self, array: Array) -> Array:
+        dtype = native(array.dtype)
+        return self._queue.download(self.contiguous(array, dtype, array.shape), np.empty(array.shape, dtype))
+
+    def integers(self, array: Array) -> Array:
+        if native(array.dtype) == UINT64:
+            return _copy.copy(self._queue, self.contiguous(array, UINT64, array.shape), INT64, saturate=True)
+        return self.contiguous(array, id_type(array.dtype), array.shape)
+
+    def panels(self, array: Array, shape: tuple[int, int, int]) -> Array:
+        view = array.try_reshape(shape) if array.is_plain else None
+        if view is not None and (shape[2] == 1 or view.strides[2] == view.dtype.itemsize):
+            return view
+        return _copy.copy(self._queue, array, native(array.dtype)).reshape(shape)
+
+    def element(self, array: Array, position: Shape) -> int:
+        if isinstance(array, np.ndarray):
+            return int(array[position])
+        address = array.address + sum(map(int.__mul__, position, array.strides))
+        return int(self._queue.download(DeviceArray(address, (), (), array.dtype), np.empty((), array.dtype)))
+
+    def survey(self, *ids: Ids) -> list[Survey]:
+        return _survey.survey(self._queue, ids)
+
+    def screen(self, ids: Ids) -> None:
+        _survey.enqueue(self._queue, ids, self._report.address)
+
+    def saw_fault(self) -> bool:
+        return self._queue.read(self._report)[_survey.FAULT] != 0
+
+    def group(self, ids: Ids, keep: bool = False) -> Grouping:
+        return self._group(ids, None, keep)
+
+    def _group(self, ids: Ids, payload: DeviceArray | None, keep: bool) -> Grouping:
+        """Group by id. A payload takes the place of the order, as the same values sorted."""
+        keys, order = (ids, None) if ids.ascending else _sort.sort(self._queue, ids, self._report, payload, keep)
+        return Grouping(_offsets.find_offsets(self._queue, keys, self._report, order is None, keep), order, ids.bound)
+
+    def adopt(self, grouping: Grouping) -> Grouping:
+        if isinstance(grouping.offsets, DeviceArray):
+            return grouping
+        order = None if grouping.order is None else self._queue.upload(grouping.order)
+        return Grouping(self._queue.upload(grouping.offsets), order, grouping.segments)
+
+    def share(self, ids: Ids) -> Ids | Grouping:
+        return self.group(ids) if self._deterministic else ids
+
+    def fold(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending, keep: bool = True) -> Array:
+        if isinstance(by, Ids):
+            if not self._deterministic and _atomic.exists(fold):
+                return _atomic.fold_atomically(self._queue, fold, terms, by, ending, self._report, keep)
+            if not by.ascending and _is_scalars(terms):
+                # Sorting the values themselves spares a sector's worth of traffic for each.
+                by = self._group(by, terms.data, keep=False)
+                terms, by = terms._replace(data=by.order), by._replace(order=None)
+            else:
+                by = self.group(by)
+        out = self._queue.empty((terms.panels, by.segments, terms.width), fold.out, keep)
+        launch = _fold_narrow.fold_narrow if _fold_narrow.suits(fold, terms) else _fold_wide.fold_wide
+        launch(self._queue, fold, terms, by, ending, out)
+        return out
+
+    def divide(self, totals: Array, estimates: Array | None, divisors: Array, scaling: int, out: DType) -> Array:
+        result = self.empty(totals.shape, out)
+        _divide.divide(self._queue, result, totals, estimates, divisors, scaling)
+        return result
+
+
+def _is_scalars(terms: Terms) -> bool:
+    plain = terms.indices is None and terms.weights is None
+    return plain and terms.panels == terms.width == terms.row_stride == 1 and terms.data.dtype.itemsize <= 8

@@ -1,0 +1,254 @@
+"""The GPU's instructions that Python cannot spell. All of this backend's LLVM IR is here."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from segred._codegen import rules
+from segred._codegen.binding import Compiler, Function, LanesType
+from segred._codegen.lanes import I8, I32, I64, Lanes, Memory, Target, vector_type, where
+from segred._dtypes import FLOAT32, INT32, INT64, UINT32, DType, component, is_integral, unsigned
+from segred._engine import Fold
+from segred.cuda._numba import cuda, intrinsic, models, register_model
+
+WARP, WHOLE_WARP = 32, 0xFFFFFFFF
+_I16, _F32, _F64 = ir.IntType(16), ir.FloatType(), ir.DoubleType()
+_REGISTER = {_I16: "h", I32: "r", I64: "l", _F32: "f", _F64: "d"}
+_BYTES = {I8: 1, _I16: 2, I32: 4, I64: 8, _F32: 4, _F64: 8}
+_SUFFIX = {_F32: "f32", _F64: "f64"}
+
+
+@register_model(LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: LanesType) -> None:
+        super().__init__(manager, kind, kind.vector)
+
+
+def _ptx(builder: ir.IRBuilder, text: str, returns: Any, *operands: ir.Value, effects: bool = False) -> ir.Value:
+    constraints = [f"={_REGISTER[returns]}"] if returns else []
+    constraints += [_REGISTER[operand.type] for operand in operands] + ["~{memory}"] * effects
+    signature = ir.FunctionType(returns or ir.VoidType(), [operand.type for operand in operands])
+    return builder.asm(signature, text, ",".join(constraints), operands, effects)
+
+
+def _each(builder: ir.IRBuilder, compute: Callable[..., ir.Value], *vectors: ir.Value) -> ir.Value:
+    lanes = range(vectors[0].type.count)
+    return _gather(builder, [compute(*(builder.extract_element(each, I32(i)) for each in vectors)) for i in lanes])
+
+
+def _gather(builder: ir.IRBuilder, scalars: list[ir.Value]) -> ir.Value:
+    vector = ir.Constant(ir.VectorType(scalars[0].type, len(scalars)), None)
+    for i, scalar in enumerate(scalars):
+        vector = builder.insert_element(vector, scalar, I32(i))
+    return vector
+
+
+def _in_words(vector: ir.VectorType) -> tuple[ir.Type, int]:
+    """Return a type of the vector's size that moves in the fewest instructions, and their alignment."""
+    size = vector.count * _BYTES[vector.element]
+    if _BYTES[vector.element] >= 4:
+        return (vector if vector.count > 1 else vector.element), min(size, 16)
+    return (ir.VectorType(I32, size // 4) if size > 4 else ir.IntType(8 * size)), size
+
+
+class _Gpu(Target):
+    """Every access is aligned to its own size, or to 16 bytes."""
+
+    def _map(self, text: str, returns: ir.Type, *vectors: ir.Value) -> ir.Value:
+        return _each(self.builder, functools.partial(_ptx, self.builder, text, returns), *vectors)
+
+    def multiply(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        # Neither NVVM nor ptxas fuses an instruction that names its rounding.
+        return self._map(f"mul.rn.{_SUFFIX[a.type.element]} $0, $1, $2;", a.type.element, a, b)
+
+    def sqrt(self, value: ir.Value) -> ir.Value:
+        return self._map(f"sqrt.rn.{_SUFFIX[value.type.element]} $0, $1;", value.type.element, value)
+
+    def from_float16(self, bits: ir.Value) -> ir.Value:
+        return self._map("cvt.f32.f16 $0, $1;", _F32, bits)
+
+    def to_float16(self, value: ir.Value) -> ir.Value:
+        return self._map("cvt.rn.f16.f32 $0, $1;", _I16, value)
+
+    def load(self, address: ir.Value, vector: ir.VectorType) -> ir.Value:
+        moved, alignment = _in_words(vector)
+        value = self.builder.load(self.builder.bitcast(address, moved.as_pointer()), align=alignment)
+        return self.builder.bitcast(value, vector)
+
+    def store(self, address: ir.Value, value: ir.Value) -> None:
+        moved, alignment = _in_words(value.type)
+        pointer = self.builder.bitcast(address, moved.as_pointer())
+        self.builder.store(self.builder.bitcast(value, moved), pointer, align=alignment)
+
+
+GPU = Compiler(_Gpu, intrinsic, cuda.jit(device=True, forceinline=True))
+
+
+@intrinsic
+def pointer(context: Any, array: types.Array) -> Any:
+    """Return the address of a shared array, which is indexed with no test for negative indices."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> ir.Value:
+        return context.make_array(array)(context, builder, values[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+@GPU.bind(types.int64)
+def quotient(target: Target, dividend: Lanes, divisor: Lanes) -> Lanes:
+    """Divide non-negative integers, without the tests that `//` makes."""
+    return (dividend.bits() / divisor.bits()).view(INT64)
+
+
+def registers(kind: types.Type, count: int) -> Function:
+    """Return a function that declares `count` values. They stay in registers if all loops over them unroll."""
+
+    @GPU.bind(types.CPointer(kind))
+    def declare(target: Target) -> ir.Value:
+        element = kind.vector if isinstance(kind, LanesType) else ir.IntType(kind.bitwidth)
+        cells = cgutils.alloca_once(target.builder, ir.ArrayType(element, count))
+        return target.builder.gep(cells, [I32(0), I32(0)])
+
+    return declare
+
+
+def shuffler(kind: LanesType) -> Function:
+    """Return `cuda.shfl_sync` for one value of any type."""
+
+    @GPU.bind(kind)
+    def shuffle(target: Target, mask: Lanes, value: Lanes, lane: Lanes) -> Lanes:
+        signature = ir.FunctionType(I32, [I32] * 4)
+        instruction = cgutils.get_or_insert_function(target.builder.module, signature, "llvm.nvvm.shfl.sync.idx.i32")
+
+        def move(word: ir.Value) -> ir.Value:
+            return target.builder.call(instruction, [mask.astype(INT32).first, word, lane.astype(INT32).first, I32(31)])
+
+        small = value.dtype.itemsize < 4
+        words = value.astype(UINT32) if small else value.view(UINT32)
+        moved = Lanes(target, _each(target.builder, move, words.value), UINT32)
+        return moved.astype(value.dtype) if small else moved.view(value.dtype)
+
+    return shuffle
+
+
+def _global_address(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.ptrtoint(builder.addrspacecast(address, I8.as_pointer(1)), I64)
+
+
+def fresh_loader(dtype: DType, lanes: int) -> Function:
+    """Return a load of what another block has stored. It bypasses L1, which may hold an older copy."""
+
+    @GPU.bind(LanesType(dtype, lanes))
+    def load_fresh(target: Target, memory: Memory, at: Lanes) -> Lanes:
+        builder, size = target.builder, dtype.itemsize * lanes
+        address, count = _global_address(builder, memory.address(at, dtype)), min(-(-size // 4), 4)
+        operands = f".v{count}.b32 {{{', '.join(f'${i}' for i in range(count))}}}" if count > 1 else f".u{8 * size} $0"
+        signature = ir.FunctionType(ir.LiteralStructType([I32] * count) if count > 1 else I32, [I64])
+        words = []
+        for offset in range(0, size, 16):
+            text = f"ld.volatile.global{operands}, [${count}+{offset}];"
+            loaded = builder.asm(signature, text, "=r," * count + "l,~{memory}", [address], True)
+            words += [builder.extract_value(loaded, i) for i in range(count)] if count > 1 else [loaded]
+        bits = _gather(builder, words) if size >= 4 else builder.trunc(words[0], ir.IntType(8 * size))
+        return Lanes(target, builder.bitcast(bits, vector_type(dtype, lanes)), dtype)
+
+    return load_fresh
+
+
+def _integer_atomic(operation: str, address: ir.Value, value: Lanes) -> ir.Value:
+    builder, operand = value.target.builder, value.first
+    return builder.atomic_rmw(operation, builder.bitcast(address, operand.type.as_pointer()), operand, "monotonic")
+
+
+@GPU.bind(types.int32)
+def count_up(target: Target, counters: Memory, at: Lanes) -> ir.Value:
+    """Add 1 to an int32 atomically, and return its old value."""
+    return _integer_atomic("add", counters.address(at, INT32), target.constant(1, INT32, 1))
+
+
+@GPU.bind()
+def add_to(target: Target, cells: Memory, at: Lanes, amount: Lanes) -> None:
+    _integer_atomic("add", cells.address(at, INT64), amount)
+
+
+@GPU.bind()
+def raise_to(target: Target, cells: Memory, at: Lanes, value: Lanes) -> None:
+    _integer_atomic("max", cells.address(at, INT64), value)
+
+
+def atomic_combine(fold: Fold, totals: Memory, at: Lanes, term: Lanes, vectorised: bool) -> None:
+    """Combine lanes of 4 bytes or more into memory, atomically and in no fixed order."""
+    builder = term.target.builder
+    if fold.combine == "add" and term.dtype.kind == "c":
+        at, term = at * 2, term.view(component(term.dtype))
+
+    def one_by_one() -> None:
+        for i, lane in enumerate(term.split()):
+            _atomic_combine_one(fold, totals.address(at + i, term.dtype), lane)
+
+    if not (vectorised and fold.combine == "add" and term.dtype == FLOAT32 and len(term) in (2, 4)):
+        return one_by_one()
+    risky = functools.reduce(Lanes.__or__, map(_needs_subnormals, term.split()))
+    with builder.if_else(risky.first) as (some, none):
+        with some:
+            one_by_one()
+        with none:
+            _float_atomic_add(totals.address(at, FLOAT32), term)
+
+
+def _needs_subnormals(term: Lanes) -> Lanes:
+    """A float32 atomic add flushes subnormals. With a term this large, no flushed value could have mattered."""
+    return abs(term) < 2.0**-100
+
+
+def _float_atomic_add(address: ir.Value, term: Lanes) -> None:
+    builder, values = term.target.builder, [lane.first for lane in term.split()]
+    operands = ", ".join(f"${i + 1}" for i in range(len(values)))
+    shape, operands = (f".v{len(values)}", f"{{{operands}}}") if len(values) > 1 else ("", operands)
+    text = f"red.global.add{shape}.{_SUFFIX[values[0].type]} [$0], {operands};"
+    _ptx(builder, text, None, _global_address(builder, address), *values, effects=True)
+
+
+def _atomic_combine_one(fold: Fold, address: ir.Value, term: Lanes) -> None:
+    builder = term.target.builder
+    if fold.combine == "multiply":
+        _compare_and_swap(fold, address, term)
+    elif is_integral(term.dtype):
+        _integer_atomic("u" * (term.dtype.kind == "u" and fold.combine != "add") + fold.combine, address, term)
+    elif fold.combine != "add":
+        # Floats order as signed integers if positive, and backwards as unsigned ones if not. NaN gets the far end.
+        bits, is_max = term.bits(), fold.combine == "max"
+        bits = where(term.differs(term), bits.like(2 ** (8 * term.dtype.itemsize - is_max) - 1), bits)
+        with builder.if_else((bits >> (8 * term.dtype.itemsize - 1)).equals(0).first) as (positive, negative):
+            with positive:
+                _integer_atomic(fold.combine, address, bits)
+            with negative:
+                _integer_atomic("umin" if is_max else "umax", address, bits)
+    elif term.dtype == FLOAT32:
+        with builder.if_else(_needs_subnormals(term).first) as (tiny, ordinary):
+            with tiny, builder.if_then(term.differs(0).first):
+                _compare_and_swap(fold, address, term)
+            with ordinary:
+                _float_atomic_add(address, term)
+    else:
+        _float_atomic_add(address, term)
+
+
+def _compare_and_swap(fold: Fold, address: ir.Value, term: Lanes) -> None:
+    target, builder, word = term.target, term.target.builder, ir.IntType(8 * term.dtype.itemsize)
+    cell = builder.bitcast(address, word.as_pointer())
+    guess, before = builder.load(cell), builder.block
+    again, done = builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(again)
+    builder.position_at_end(again)
+    old = builder.phi(word)
+    new = rules.combine(fold, target.scalar(old, unsigned(term.dtype)).view(term.dtype), term)
+    seen = builder.extract_value(builder.cmpxchg(cell, old, new.bits().first, "monotonic", "monotonic"), 0)
+    old.add_incoming(guess, before)
+    old.add_incoming(seen, builder.block)
+    builder.cbranch(builder.icmp_unsigned("==", seen, old), done, again)
+    builder.position_at_end(done)

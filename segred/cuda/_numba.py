@@ -1,0 +1,29 @@
+"""The one place that imports the CUDA stack."""
+
+import importlib
+import importlib.util
+
+import numpy as np
+
+INSTALL = "install segred with the extra that matches your driver, segred[cu12] or segred[cu13]"
+
+# Without numba-cuda, `numba.cuda` is an older target that Numba ships.
+if not importlib.util.find_spec("numba_cuda"):
+    raise ImportError(f"segred needs numba-cuda to use a GPU: {INSTALL}")
+
+# numba-cuda 0.30 registers an overload of np.row_stack, which NumPy 2.5 has removed.
+if not hasattr(np, "row_stack"):
+    vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+    try:
+        importlib.import_module("numba.cuda.np.arrayobj")
+    finally:
+        del vars(np)["row_stack"]
+
+from cuda.bindings import driver
+from numba import cuda
+from numba.cuda.cudadrv.devicearray import DeviceNDArray
+from numba.cuda.cudadrv.driver import MemoryPointer
+from numba.cuda.dispatcher import CUDACache
+from numba.cuda.extending import intrinsic, models, register_model
+
+__all__ = ["CUDACache", "DeviceNDArray", "MemoryPointer", "cuda", "driver", "intrinsic", "models", "register_model"]
