@@ -12,6 +12,7 @@ INT32, INT64 = map(np.dtype, ("int32", "int64"))
 FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
 
 LARGEST_INT = 2**63 - 1
+_INT32_LIMIT = 2**31
 
 
 def is_bfloat16(dtype: DType) -> bool:
@@ -54,7 +55,7 @@ def unsigned(dtype: DType) -> DType:
 
 def position_type(count: int) -> DType:
     """Return the smaller of int32 and int64 that holds 0 to `count`."""
-    return INT32 if count < 2**31 else INT64
+    return INT32 if count < _INT32_LIMIT else INT64
 
 
 @functools.cache

@@ -3,13 +3,16 @@
 import functools
 import os
 import sys
+from typing import TypeVar
 
 import numpy as np
 
 from segred._dtypes import FLOAT16, FLOAT32, INT64, LARGEST_INT, UINT64, DType, id_type, native
 from segred._engine import Array, Ending, Fold, Grouping, Ids, Survey, Terms, segment_count
-from segred.cpu import _divide, _fold, _group, _scatter
+from segred.cpu import _divide, _fold, _group, _memory, _scatter, _stream
 from segred.cpu._intrinsics import converts_float16
+
+T = TypeVar("T")
 
 
 class CpuBackend:
@@ -73,9 +76,13 @@ class CpuBackend:
         return self._faulty
 
     def group(self, ids: Ids, keep: bool = False) -> Grouping:
-        grouping, faulty = _group.group(ids)
+        if ids.ascending:
+            return self._noting_faults(*_group.find_boundaries(ids))
+        return _group.sort(ids, self._noting_faults(*_group.count(ids)))
+
+    def _noting_faults(self, result: T, faulty: bool) -> T:
         self._faulty |= faulty
-        return grouping
+        return result
 
     def adopt(self, grouping: Grouping) -> Grouping:
         return grouping
@@ -88,12 +95,20 @@ class CpuBackend:
             return self._fold_as_float32(fold, terms, by, ending)
         if terms.width > 1 and terms.count and terms.data.strides[2] != fold.data.itemsize:
             return self._fold_by_column(fold, terms, by, ending)
-        out = np.empty((terms.panels, segment_count(by), terms.width), fold.out)
-        if isinstance(by, Ids) and not by.ascending and _scatter.suits(fold, terms):
-            self._faulty |= _scatter.scatter(fold, terms, by, ending, out)
+        out = _memory.empty((terms.panels, segment_count(by), terms.width), fold.out)
+        if isinstance(by, Ids) and not by.ascending:
+            self._fold_unsorted(fold, terms, by, ending, out)
         else:
             _fold.fold_groups(fold, terms, self.group(by) if isinstance(by, Ids) else by, ending, out)
         return out
+
+    def _fold_unsorted(self, fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> None:
+        if _scatter.suits(fold, terms):
+            self._faulty |= _scatter.scatter(fold, terms, ids, ending, out)
+            return
+        counts = self._noting_faults(*_group.count(ids, terms.count * terms.width * fold.data.itemsize))
+        if not (_stream.suits(fold, terms) and _stream.stream(fold, terms, ids, counts, ending, out)):
+            _fold.fold_groups(fold, terms, _group.sort(ids, counts), ending, out)
 
     def _fold_by_column(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending) -> Array:
         """Fold data in Fortran order where it lies, with each column as a panel."""

@@ -12,6 +12,7 @@ from segred._engine import RUN, Array, Ending, Fold, Grouping, Pointer, Terms
 from segred.cpu import _threads
 from segred.cpu._intrinsics import CACHE_LINE, CPU, add_and_fetch, keep_subnormals, prefetch, restore_modes, share
 from segred.cpu._jit import kernel
+from segred.cpu._levels import level_folder
 
 _BLOCK_BYTES = 256  # eight AVX2 registers
 _MOST_LANES = 64
@@ -38,7 +39,7 @@ def fold_groups(fold: Fold, terms: Terms, grouping: Grouping, ending: Ending, ou
 @functools.cache
 def _fold_kernel(variant: Variant, position: DType, permuted: bool) -> Function:
     ops, lanes, item_bytes = fold_toolkit(CPU, variant), variant.lanes, variant.fold.data.itemsize
-    block_bytes = lanes * item_bytes
+    block_bytes, fold_levels = lanes * item_bytes, level_folder(variant)
     prefetches = permuted or variant.indices is not None or block_bytes >= CACHE_LINE
     # One narrow total is a single chain of dependent operations. Four runs at once hide their latency.
     interleaves = lanes * variant.fold.accumulator.itemsize <= 16 and not prefetches
@@ -84,16 +85,7 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool) -> Function:
                         group = ops.weight_group(terms, column)
                         total = ops.identity()
                         if closing:
-                            # Fold each level of the runs' results over its own beginning.
-                            base, level = (slot * blocks + block) * lanes, (count + RUN - 1) // RUN
-                            while level > 1:
-                                for i in range(level):
-                                    if i % RUN == 0:
-                                        total = ops.identity()
-                                    total = ops.combine(total, ops.load(partials, base + i * blocks * lanes))
-                                    if i % RUN == RUN - 1 or i == level - 1:
-                                        ops.store(partials, base + i // RUN * blocks * lanes, total)
-                                level = (level + RUN - 1) // RUN
+                            total = fold_levels(partials, (slot * blocks + block) * lanes, blocks * lanes, count)
                         elif interleaves and step > RUN:
                             second = third = fourth = total
                             for i in range(run, run + RUN):

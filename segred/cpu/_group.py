@@ -1,6 +1,7 @@
 """Groups ids on the CPU: boundaries for sorted ids, and a stable counting sort for the rest."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 from numba import uint64
@@ -14,14 +15,11 @@ from segred.cpu._jit import kernel
 
 _COUNT, _SCAN, _PLACE = range(3)
 _WORK_PER_ID = 16
+_PADDING = 16  # keeps the chunks' counters on different cache lines
 
 
-def group(ids: Ids) -> tuple[Grouping, bool]:
-    """Return the grouping, and whether any id broke its rule."""
-    return _group_sorted(ids) if ids.ascending else _group_unsorted(ids)
-
-
-def _group_sorted(ids: Ids) -> tuple[Grouping, bool]:
+def find_boundaries(ids: Ids) -> tuple[Grouping, bool]:
+    """Return the grouping of sorted ids, and whether any id broke its rule."""
     ends = np.zeros(ids.bound + 2, position_type(ids.count))
     faulty = _threads.spread(_mark_ends_kernel(ids.values.dtype, ends.dtype), ids.count * _WORK_PER_ID // 2, ids, ends)
     # An empty segment ends where the one before it did. This also keeps the offsets of garbage in order.
@@ -58,28 +56,44 @@ def _mark_ends_kernel(id_type: DType, position: DType) -> Function:
     return mark_ends
 
 
-def _group_unsorted(ids: Ids) -> tuple[Grouping, bool]:
-    position = position_type(ids.count)
-    # Each chunk of ids has a counter for every segment, so few ids for each segment allow few chunks.
-    chunks = max(1, min(_threads.thread_count(ids.count * _WORK_PER_ID), ids.count // (ids.bound + 1)))
-    stride = ids.bound + 16  # keeps the chunks' counters on different cache lines
+class Counts(NamedTuple):
+    """How many of each id there are in each of some equal chunks of the ids."""
+
+    table: Pointer  # (chunks, stride)
+    chunks: int
+    stride: int
+
+
+def count(ids: Ids, work: int = 0) -> tuple[Counts, bool]:
+    """Return the counts, and whether any id broke its rule. There is a chunk for each thread that `work` is worth."""
+    threads = _threads.thread_count(max(work, ids.count * _WORK_PER_ID))
+    # Each chunk has a counter for every segment, so few ids for each segment allow few chunks.
+    chunks = max(1, min(threads, ids.count // (2 * ids.bound + 2 * _PADDING)))
+    stride = ids.bound + _PADDING
+    counts = Counts(np.zeros(chunks * stride, position_type(ids.count)), chunks, stride)
+    sort = _counting_sort_kernel(ids.values.dtype, counts.table.dtype)
+    return counts, _threads.run(sort, chunks, chunks, _COUNT, ids, counts, None, None)
+
+
+def sort(ids: Ids, counts: Counts) -> Grouping:
+    """Group the ids, using up their counts."""
+    position = counts.table.dtype
     offsets, order = np.empty(ids.bound + 1, position), np.empty(ids.count, position)
-    arguments = ids, np.zeros(chunks * stride, position), stride, offsets, order
-    sort = _counting_sort_kernel(ids.values.dtype, position)
-    faulty = _threads.run(sort, chunks, chunks, _COUNT, *arguments)
-    sort(0, chunks, _SCAN, *arguments)
-    _threads.run(sort, chunks, chunks, _PLACE, *arguments)
-    return Grouping(offsets, order, ids.bound), faulty
+    compiled = _counting_sort_kernel(ids.values.dtype, position)
+    compiled(0, counts.chunks, _SCAN, ids, counts, offsets, order)
+    _threads.run(compiled, counts.chunks, counts.chunks, _PLACE, ids, counts, offsets, order)
+    return Grouping(offsets, order, ids.bound)
 
 
 @functools.cache
 def _counting_sort_kernel(id_type: DType, position: DType) -> Function:
     # One kernel for all three steps compiles sooner than three.
-    @kernel(values=id_type, counters=position, offsets=position, order=position)
+    @kernel(values=id_type, table=position, offsets=position, order=position)
     def counting_sort(
-        chunk: int, chunks: int, step: int, ids: Ids, counters: Pointer, stride: int, offsets: Pointer, order: Pointer
+        chunk: int, chunks: int, step: int, ids: Ids, counts: Counts, offsets: Pointer, order: Pointer
     ) -> int:
-        values, bound, mine = ids.values, ids.bound, chunk * stride
+        values, bound, counters, stride = ids.values, ids.bound, counts.table, counts.stride
+        mine = chunk * stride
         first, last = share(ids.count, chunk, chunks), share(ids.count, chunk + 1, chunks)
         faulty = False
         if step == _COUNT:

@@ -70,6 +70,12 @@ def prefetch(target: Target, memory: Memory, byte: Lanes) -> None:
 
 
 @CPU.bind(types.int64)
+def distance(target: Target, origin: Memory, other: Memory) -> ir.Value:
+    """Return how many bytes one pointer lies past another."""
+    return target.builder.sub(target.builder.ptrtoint(other.pointer, I64), target.builder.ptrtoint(origin.pointer, I64))
+
+
+@CPU.bind(types.int64)
 def add_and_fetch(target: Target, counters: Memory, at: Lanes, amount: Lanes) -> Lanes:
     """Add to an int64 atomically. Whoever sees the new value also sees this thread's earlier stores."""
     address = target.builder.bitcast(counters.address(at, INT64), I64.as_pointer())

@@ -1,0 +1,229 @@
+"""Folds wide unsorted rows in input order on all threads, when many of them belong to long segments.
+
+Reading rows in order is several times as fast as gathering them. Each thread streams one chunk of the rows, and the
+chunks' counts tell it every row's rank in its segment, and so its run. Every run has a cell for its total. A row whose
+run began in an earlier chunk is put off, and added once all chunks are done.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numba import int64, uint64
+
+from segred._codegen import rules
+from segred._codegen.binding import Function, name_variant
+from segred._codegen.lanes import Lanes, Target
+from segred._codegen.toolkits import Variant, fold_toolkit, span, variant_for
+from segred._dtypes import INT64, DType, position_type
+from segred._engine import RUN, UNSCALED, Array, Ending, Fold, Ids, Pointer, Terms
+from segred.cpu import _memory, _threads
+from segred.cpu._group import Counts
+from segred.cpu._intrinsics import (
+    CACHE_LINE,
+    CPU,
+    add_and_fetch,
+    clamp,
+    distance,
+    keep_subnormals,
+    prefetch,
+    restore_modes,
+    share,
+)
+from segred.cpu._jit import kernel
+from segred.cpu._levels import level_folder
+
+_STREAM, _FINISH = range(2)
+_LEAST_BYTES = 4 << 20  # less is gathered from the cache
+_ROWS_AHEAD = 16
+_UNROLLED_LINES = 8
+_OWNED_TOGETHER = 64  # adjacent segments
+
+
+class _Plan(NamedTuple):
+    """A segment of one run has the cell of its own number, and longer ones have cells after all those."""
+
+    cursors: Pointer  # like the counts: RUN * cell + rank of the chunk's next row, inverted while rows are put off
+    lengths: Pointer  # of the segments
+    first_cells: Pointer
+    owners: int  # a power of two: the tasks that plan and finish, each for its own segments
+    queue_ends: Pointer  # (chunks, queue_stride): where the chunk puts off its next row of that owner
+    queue_stride: int
+
+
+class _Cells(NamedTuple):
+    totals: Pointer  # the segments' own cells
+    partials: Pointer  # the others
+    spare: int  # this cell holds the identity, and each chunk throws sums away in one of those after it
+    queue: Pointer  # (row, cell) pairs
+    spare_pair: int  # likewise
+
+
+def suits(fold: Fold, terms: Terms) -> bool:
+    row_bytes = terms.width * fold.data.itemsize
+    large = row_bytes >= 2 * CACHE_LINE and terms.count * row_bytes >= _LEAST_BYTES
+    return large and terms.panels == 1 and span(terms) == terms.width
+
+
+def stream(fold: Fold, terms: Terms, ids: Ids, counts: Counts, ending: Ending, out: Array) -> bool:
+    """Fill `out` if that is quicker than sorting, and tell whether it was."""
+    chunks, owners = counts.chunks, 1 << (counts.chunks - 1).bit_length()
+    position = position_type(RUN * ids.bound + 2 * ids.count)
+    cursors, lengths, first_cells = (np.empty(size, position) for size in (counts.table.size, ids.bound, ids.bound))
+    queue_stride = owners + CACHE_LINE // 4  # keeps threads' counters apart
+    (sizes, queue_ends), tally = np.zeros((2, owners, queue_stride), INT64), np.zeros(2, INT64)
+    plan = _Plan(cursors, lengths, first_cells, owners, queue_ends, queue_stride)
+    _threads.run(_plan_kernel(counts.table.dtype, position), owners, chunks, counts, ids.bound, plan, sizes, tally)
+    (long_cells, long_rows), put_off = tally.tolist(), int(sizes.sum())
+    if 3 * put_off > ids.count or 4 * long_rows < ids.count:
+        return False
+    # An owner's queue holds the chunks' rows one chunk after another, which is input order.
+    queue_ends[:, :owners] = (sizes.cumsum().reshape(sizes.shape) - sizes)[:, :owners].T
+
+    totals = out if fold.out == fold.accumulator else _memory.empty(out.shape, fold.accumulator)
+    partials = _memory.empty((long_cells + 2 * chunks + 2, terms.width), fold.accumulator)
+    partials[long_cells:] = rules.identity(fold)
+    queue = np.empty((put_off + CACHE_LINE * chunks, 2), position)
+    arguments = terms, ids, counts, plan, _Cells(totals, partials, ids.bound + long_cells, queue, put_off), ending, out
+
+    lanes = CACHE_LINE // fold.accumulator.itemsize
+    lines, rest = divmod(terms.width, lanes)
+    shape = lines if lines <= _UNROLLED_LINES else 0, rest
+    compiled = _stream_kernel(variant_for(fold, terms, lanes), *shape, ids.values.dtype, position)
+    _threads.run(compiled, chunks, chunks, _STREAM, *arguments)
+    _threads.run(compiled, owners, chunks, _FINISH, *arguments)
+    return True
+
+
+def _pointees(position: DType) -> dict[str, DType]:
+    return {"cursors": position, "lengths": position, "first_cells": position, "queue_ends": INT64}
+
+
+@CPU.bind(int64)
+def _if_negative(target: Target, test: Lanes, if_so: Lanes, if_not: Lanes) -> Lanes:
+    """Choose with a mask. A branch on a row's fate would be mispredicted, and stall the stream."""
+    return if_not + ((if_so - if_not) & (test >> 63))
+
+
+@functools.cache
+def _plan_kernel(count_type: DType, position: DType) -> Function:
+    @kernel(table=count_type, sizes=INT64, tally=INT64, **_pointees(position))
+    def plan_cells(
+        owner: int, owners: int, counts: Counts, segments: int, plan: _Plan, sizes: Pointer, tally: Pointer
+    ) -> int:
+        """Plan an owner's segments. Count the rows that each chunk puts off, and the long segments' cells and rows."""
+        for first in range(owner * _OWNED_TOGETHER, segments, owners * _OWNED_TOGETHER):
+            for segment in range(first, clamp(first + _OWNED_TOGETHER, 0, segments)):
+                length, cell = 0, segment
+                for chunk in range(counts.chunks):
+                    length += counts.table[chunk * counts.stride + segment]
+                if length > RUN:
+                    runs = (length + RUN - 1) // RUN
+                    cell = segments + add_and_fetch(tally, 0, runs) - runs
+                    add_and_fetch(tally, 1, length)
+                plan.lengths[segment], plan.first_cells[segment], cursor = length, cell, cell * RUN
+                for chunk in range(counts.chunks):
+                    count, unfinished = counts.table[chunk * counts.stride + segment], -cursor % RUN
+                    plan.cursors[chunk * counts.stride + segment] = cursor ^ -(unfinished > 0)
+                    sizes[owner * plan.queue_stride + chunk] += clamp(count, 0, unfinished)
+                    cursor += count
+        return 0
+
+    return plan_cells
+
+
+@functools.cache
+def _stream_kernel(variant: Variant, lines: int, rest: int, id_type: DType, position: DType) -> Function:
+    """A row of totals is `lines` cache lines (or any number, if that is 0) and then `rest` more columns."""
+    fold, lanes, rest_variant = variant.fold, variant.lanes, variant._replace(lanes=rest or variant.lanes)
+    ops, rest_ops = fold_toolkit(CPU, variant), fold_toolkit(CPU, rest_variant)
+    fold_levels, fold_rest_levels = level_folder(variant), level_folder(rest_variant)
+    item_bytes, total_bytes, position_bytes = fold.data.itemsize, fold.accumulator.itemsize, position.itemsize
+    is_final = fold.out == fold.accumulator
+
+    def add_row(terms: Terms, item: int, totals: Pointer, source: int, at: int, next_item: int, next_at: int) -> None:
+        """Store at one cell a row plus another cell. Ask for a later row and its cell, line by line."""
+        whole, next_row = lines * lanes if lines else terms.width - rest, next_item * terms.row_stride
+        for column in range(0, whole, lanes):
+            prefetch(terms.data, (next_row + column) * item_bytes)
+            prefetch(totals, (next_at + column) * total_bytes)
+            total = ops.combine(ops.load(totals, source + column), ops.term(terms, 0, item, column, column))
+            ops.store(totals, at + column, total)
+        if rest:
+            prefetch(terms.data, (next_row + whole) * item_bytes)
+            prefetch(totals, (next_at + whole) * total_bytes)
+            last = rest_ops.combine(rest_ops.load(totals, source + whole), rest_ops.term(terms, 0, item, whole, whole))
+            rest_ops.store(totals, at + whole, last)
+
+    name_variant(add_row, (variant, lines, rest))
+    add_row = CPU.function(add_row)
+
+    @kernel((variant, lines, rest), values=id_type, queue=position, **_pointees(position))
+    def stream_rows(
+        task: int,
+        tasks: int,
+        step: int,
+        terms: Terms,
+        ids: Ids,
+        counts: Counts,
+        plan: _Plan,
+        cells: _Cells,
+        ending: Ending,
+        out: Pointer,
+    ) -> int:
+        modes = keep_subnormals()
+        values, bound, cursors, queue_ends = ids.values, ids.bound, plan.cursors, plan.queue_ends
+        totals, queue, width = cells.totals, cells.queue, lines * lanes + rest if lines else terms.width
+        # Partials are addressed from the totals too, across the gap between the two arrays.
+        gap = distance(totals, cells.partials) // total_bytes - bound * width
+        if step == _STREAM:
+            mine, stop = task * counts.stride, share(ids.count, task + 1, tasks)
+            identity, waste = cells.spare * width + gap, (cells.spare + 2 * task + 2) * width + gap
+            for i in range(share(ids.count, task, tasks), stop):
+                key = values[i] + 0
+                if uint64(key) >= uint64(bound):
+                    continue
+                cursor = cursors[mine + key] + 0
+                waits = cursor >> 63
+                place = cursor ^ waits
+                cell, rank = place // RUN, place % RUN
+                cursors[mine + key] = (place + 1) ^ _if_negative(rank - (RUN - 1), waits, 0)
+
+                owner = task * plan.queue_stride + (key // _OWNED_TOGETHER & (plan.owners - 1))
+                pair = 2 * _if_negative(waits, queue_ends[owner], cells.spare_pair + task * CACHE_LINE)
+                queue[pair], queue[pair + 1] = i, cell
+                queue_ends[owner] -= waits
+
+                at = _if_negative(waits, waste, cell * width + _if_negative(cell - bound, 0, gap))
+                source = _if_negative((rank - 1) | waits, identity, at)
+                next_key = values[i + _ROWS_AHEAD if i + _ROWS_AHEAD < stop else i] + 0
+                prefetch(cursors, (mine + next_key) * position_bytes)
+                add_row(terms, i, totals, source, at, i + 2 * _ROWS_AHEAD, next_key * width)
+        else:
+            owner = (counts.chunks - 1) * plan.queue_stride + task
+            stop = queue_ends[owner]
+            for i in range(queue_ends[owner - 1] if task else 0, stop):
+                ahead = i + _ROWS_AHEAD if i + _ROWS_AHEAD < stop else i
+                next_item, cell = queue[2 * ahead] + 0, queue[2 * i + 1] + 0
+                prefetch(terms.data, (next_item * terms.row_stride + width - 1) * item_bytes)
+                at = cell * width + _if_negative(cell - bound, 0, gap)
+                add_row(terms, queue[2 * i] + 0, totals, at, at, next_item, queue[2 * ahead + 1] * width)
+
+            for first in range(task * _OWNED_TOGETHER, bound, tasks * _OWNED_TOGETHER):
+                for segment in range(first, clamp(first + _OWNED_TOGETHER, 0, bound)):
+                    length = plan.lengths[segment] + 0
+                    if is_final and 0 < length <= RUN and ending.scaling == UNSCALED:
+                        continue
+                    cell = plan.first_cells[segment] + 0 if length else cells.spare
+                    at, out_row = cell * width + _if_negative(cell - bound, 0, gap), segment * width
+                    for column in range(0, width - rest, lanes):
+                        ops.finish(
+                            out, out_row + column, fold_levels(totals, at + column, width, length), length, ending
+                        )
+                    if rest:
+                        last = fold_rest_levels(totals, at + width - rest, width, length)
+                        rest_ops.finish(out, out_row + width - rest, last, length, ending)
+        restore_modes(modes)
+        return 0
+
+    return stream_rows
