@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from segred._dtypes import BOOL, FLOAT16, FLOAT32, UINT32, DType, component, is_bfloat16, is_half, unsigned
+from segred._dtypes import BOOL, FLOAT16, FLOAT32, UINT8, UINT32, DType, component, is_bfloat16, is_half, unsigned
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
@@ -50,7 +50,7 @@ class Target:
         raise NotImplementedError
 
     def constant(self, number: complex, dtype: DType, count: int) -> Lanes:
-        parts = np.full(count, number, dtype).view(component(dtype)).tolist()
+        parts = np.full(count, number, dtype).view(UINT8 if dtype == BOOL else component(dtype)).tolist()
         return Lanes(self, ir.Constant(vector_type(dtype, count), parts), dtype)
 
     def scalar(self, value: ir.Value, dtype: DType) -> Lanes:
@@ -198,7 +198,7 @@ class Lanes:
         if dtype == self.dtype:
             return self
         if self.dtype == BOOL:
-            return self._cast("zext", unsigned(BOOL), self.differs(0)).astype(dtype)
+            return self._cast("zext", UINT8, self.differs(0)).astype(dtype)
         if is_half(self.dtype):
             return self._from_half().astype(dtype)
         if is_half(dtype):

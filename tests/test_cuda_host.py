@@ -1,0 +1,110 @@
+"""Device arrays, streams and memory."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from oracle import assert_same_bits, bfloat16, reduce, wild
+
+import segred
+from segred.cuda import to_device
+
+pytestmark = pytest.mark.cuda
+DATA, IDS = np.float32([1, 2, 4]), np.int32([1, 0, 1])
+
+
+@pytest.fixture
+def numba_cuda():
+    return pytest.importorskip("numba.cuda")
+
+
+@pytest.fixture
+def launch_streams(monkeypatch):
+    from segred.cuda._numba import driver
+
+    streams, launch = set(), driver.cuLaunchKernel
+    monkeypatch.setattr(driver, "cuLaunchKernel", lambda *args: streams.add(args[8]) or launch(*args))
+    return streams
+
+
+def foreign(array, **changes):
+    return SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__ | changes, keeps=array)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [np.array(2.5), np.ones((0, 3)), np.arange(6).reshape(2, 3).T, np.arange(3, dtype=">i2"), np.ones(2, bfloat16)],
+    ids=repr,
+)
+def test_a_round_trip(array):
+    on_device = to_device(array)
+    assert segred.cuda.is_available()
+    assert to_device(on_device) is on_device
+    assert_same_bits(segred.to_numpy(on_device), array.astype(array.dtype.type))
+
+
+def test_results_are_numba_arrays(numba_cuda):
+    result = segred.unsorted_segment_sum(numba_cuda.to_device(DATA), numba_cuda.to_device(IDS))
+    last = result[1:]
+    assert result.copy_to_host().tolist() == [2, 5]
+    del result
+    gc.collect()
+    assert last.copy_to_host().tolist() == [5]
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, foreign], ids=["numba", "foreign"])
+def test_work_goes_to_the_stream_of_the_data(numba_cuda, launch_streams, deterministic, wrap):
+    stream, other = numba_cuda.stream(), numba_cuda.stream()
+    data, ids = numba_cuda.to_device(DATA, stream), numba_cuda.to_device(IDS, other)
+    result = segred.unsorted_segment_sum(wrap(data), wrap(ids), deterministic=deterministic)
+    assert launch_streams == {int(stream)}
+    assert result.__cuda_array_interface__["stream"] == int(stream)
+    assert segred.to_numpy(result).tolist() == [2, 5]
+
+
+def test_device_operands_beside_host_data():
+    for ids in (to_device(IDS), segred.Segments(to_device(IDS))):
+        with pytest.raises(ValueError, match="segment_ids is on a GPU but data is on the host"):
+            segred.unsorted_segment_sum(DATA, ids)
+
+
+def test_interfaces_that_cannot_be_used():
+    data = to_device(DATA)
+    with pytest.raises(TypeError, match="data is a masked array"):
+        segred.unsorted_segment_sum(foreign(data, mask=data), IDS)
+    with pytest.raises(ValueError, match="data does not point to device memory"):
+        segred.unsorted_segment_sum(foreign(data, data=(4096, False)), IDS)
+
+
+def test_calls_free_all_that_they_allocate(monkeypatch):
+    from segred.cuda._numba import driver
+
+    data, live, allocate, free = to_device(DATA), set(), driver.cuMemAllocAsync, driver.cuMemFreeAsync
+
+    def allocating(*args):
+        reply = allocate(*args)
+        live.add(int(reply[1]))
+        return reply
+
+    monkeypatch.setattr(driver, "cuMemAllocAsync", allocating)
+    monkeypatch.setattr(driver, "cuMemFreeAsync", lambda address, on: live.discard(address) or free(address, on))
+    result = segred.unsorted_segment_mean(data, IDS, weights=DATA, deterministic=True)
+    with pytest.raises(IndexError):
+        segred.unsorted_segment_sum(data, IDS, 1)
+    gc.collect()
+    assert len(live) == 1
+    del result
+    assert not live
+
+
+def test_concurrent_callers(rng):
+    data, ids = wild(rng, 2000), rng.integers(0, 5, 2000)
+
+    def call(_):
+        return segred.to_numpy(segred.unsorted_segment_sum(to_device(data), ids, deterministic=True))
+
+    with ThreadPoolExecutor(3) as pool:
+        for got in pool.map(call, range(6)):
+            assert_same_bits(got, reduce("sum", data, ids, 5))

@@ -1,0 +1,131 @@
+"""Life in a real process: imports, the disk cache, threads, fork and shutdown."""
+
+import doctest
+import os
+import platform
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from oracle import assert_same_bits, reduce, wild
+
+import segred
+
+ROOT = Path(__file__).parents[1]
+LARGE_CALL = """
+import numpy as np, segred
+data, ids = np.random.default_rng(0).standard_normal((50_000, 64), np.float32), np.arange(50_000) % 999
+call = lambda: segred.unsorted_segment_sum(data, ids).tobytes()
+first = call()
+"""
+
+
+def python(*parts, **variables):
+    code, environment = "\n".join(map(textwrap.dedent, parts)), os.environ | {"SEGRED_NUM_THREADS": "3"} | variables
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_importing_compiles_nothing_and_loads_no_gpu_stack():
+    assert python("""
+        import sys
+        from numba.core import event
+        with event.install_recorder("numba:compile") as compiled:
+            import segred
+        heavy = {"numba.cuda", "numba_cuda", "cuda.bindings", "torch", "jax", "cupy", "ml_dtypes"} & set(sys.modules)
+        print(len(compiled.buffer), heavy)
+    """).split() == ["0", "set()"]
+
+
+def test_without_numba_cuda_the_cpu_works_and_the_error_says_what_to_install():
+    printed = python("""
+        import sys
+        sys.modules["numba_cuda"] = None
+        import segred
+        print(segred.segment_sum([1.0, 2.0], [0, 0]), segred.cuda.is_available())
+        try:
+            segred.cuda.to_device([1.0])
+        except ImportError as error:
+            print(error)
+    """)
+    assert printed.startswith("[3.] False")
+    assert "segred[cu12]" in printed
+
+
+@pytest.mark.parametrize("place", ["np.asarray", pytest.param("segred.cuda.to_device", marks=pytest.mark.cuda)])
+def test_a_second_process_compiles_nothing(tmp_path, place):
+    code = f"""
+        import numpy as np, segred
+        segred.segment_mean({place}(np.ones((9, 8))), np.arange(9), deterministic=True)
+    """
+    first, second = (python(code, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1") for _ in range(2))
+    assert first.count("data saved") == second.count("data loaded") > 0
+    assert "data saved" not in second
+
+
+def test_concurrent_callers(rng, monkeypatch):
+    monkeypatch.setenv("SEGRED_NUM_THREADS", "3")
+    data, all_ids = wild(rng, (30_000, 64)), [rng.integers(0, count, 30_000) for count in (2, 9, 999, 999)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda ids: segred.unsorted_segment_sum(data, ids, 999), all_ids * 5))
+    for got, want in zip(results, [reduce("sum", data, ids, 999) for ids in all_ids] * 5, strict=True):
+        assert_same_bits(got, want)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_has_threads_of_its_own():
+    child = """
+        import os, threading
+        if not os.fork():
+            print(call() == first, threading.active_count() > 1, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert python(LARGE_CALL, child).split() == ["True", "True"]
+
+
+def test_a_call_while_the_interpreter_exits():
+    assert python(LARGE_CALL, "import atexit; atexit.register(lambda: print(call() == first))").split() == ["True"]
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="sets the mode through glibc")
+def test_a_thread_that_flushes_subnormals_gets_the_same_bits():
+    assert python("""
+        import ctypes, numpy as np, segred
+        tiny = np.uint32([1, 2]).view(np.float32)
+        libm, environment = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
+        libm.fegetenv(environment)
+        environment[7] |= 0x8040
+        libm.fesetenv(environment)
+        print(segred.segment_sum(tiny, [0, 0]).view(np.uint32)[0], (tiny + tiny).view(np.uint32)[0])
+    """).split() == ["3", "0"]
+
+
+def test_the_demo_prints_one_hash():
+    printed = python(
+        f"import runpy; runpy.run_path({str(ROOT / 'examples/embedding_gradient.py')!r}, run_name='__main__')"
+    )
+    hashes = [line.split()[-1] for line in printed.splitlines() if line.startswith("  CPU")]
+    assert len(hashes) > 2
+    assert len(set(hashes)) == 1
+
+
+@pytest.mark.parametrize("name", sorted(set(segred.__all__) - {"cuda"}))
+def test_docstring_examples(name):
+    runner = doctest.DocTestRunner()
+    for test in doctest.DocTestFinder().find(getattr(segred, name), name, False, {"np": np, "segred": segred}):
+        runner.run(test)
+    assert runner.tries
+    assert not runner.failures
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_manual_examples(page):
+    failed, tried = doctest.testfile(str(ROOT / page), module_relative=False, globs={"np": np, "segred": segred})
+    assert tried
+    assert not failed

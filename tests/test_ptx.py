@@ -1,0 +1,79 @@
+"""Every family of CUDA kernels compiles without a device, and the ordered ones keep to plain IEEE steps."""
+
+import re
+from unittest import mock
+
+import numpy as np
+import pytest
+from oracle import bfloat16
+
+pytest.importorskip("numba_cuda")
+
+from segred._codegen.toolkits import PER_ELEMENT, PER_ROW, UNWEIGHTED, Division, Variant
+from segred._dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, widened
+from segred._engine import Fold
+from segred.cuda import _atomic, _copy, _divide, _fold_narrow, _fold_wide, _offsets, _sort, _survey
+from segred.cuda._numba import cuda
+
+COMPLEX64, COMPLEX128, BFLOAT16 = map(np.dtype, (np.complex64, np.complex128, bfloat16))
+FLOAT_ATOMIC = re.compile(r"\b(?:atom|red)\.\S*(?:\.b?f(?:16|32|64)|\.cas)")
+# ptxas may fuse a multiplication that names no rounding.
+FUSED_OR_FUSABLE = re.compile(r"\b(?:fma|mad)\.\S*f(?:16|32|64)|\bmul\.f(?:32|64)")
+INEXACT = re.compile(r"\.approx|\.ftz|div\.full")
+
+
+def variant(combine, dtype, lanes, weighting=UNWEIGHTED, indices=None):
+    return Variant(Fold(combine, dtype, widened(dtype), dtype), lanes, indices, weighting)
+
+
+def ptx(kernel, capability=(9, 0)):
+    # Numba asks the current device what to compile a kernel's helper functions for.
+    with mock.patch("numba.cuda.dispatcher.get_current_device", lambda: mock.Mock(compute_capability=capability)):
+        return cuda.compile_ptx(kernel.function, kernel.parameters, cc=capability)[0]
+
+
+ORDERED = {
+    "wide": lambda: _fold_wide.wide_kernel(variant("add", FLOAT32, 4, PER_ROW, INT32), INT32, True),
+    "wide half": lambda: _fold_wide.wide_kernel(variant("add", FLOAT16, 8, PER_ELEMENT), INT64, False),
+    "wide complex": lambda: _fold_wide.wide_kernel(variant("multiply", COMPLEX64, 2), INT32, False),
+    "narrow": lambda: _fold_narrow.narrow_kernel(variant("add", FLOAT64, 1, PER_ROW), 3, INT32, True),
+    "narrow max": lambda: _fold_narrow.narrow_kernel(variant("max", BFLOAT16, 1), 1, INT32, False),
+    "divide complex": lambda: _divide.divide_kernel(Division(COMPLEX128, False, COMPLEX128, COMPLEX128)),
+    "divide integers": lambda: _divide.divide_kernel(Division(INT64, True, INT64, INT64)),
+    "count": lambda: _sort.count_kernel(INT64, INT32),
+    "scan": lambda: _sort.scan_kernel(INT32),
+    "place": lambda: _sort.place_kernel(INT64, INT32, UINT32, INT32),
+    "boundaries": lambda: _offsets.boundaries_kernel(INT32, INT32),
+    "search": lambda: _offsets.search_kernel(INT32, INT32),
+    "survey": lambda: _survey.survey_kernel(INT64),
+    "copy": lambda: _copy.copy_kernel(UINT64, INT64, True),
+    "reset": lambda: _atomic.reset_kernel(variant("min", FLOAT32, 1).fold),
+    "finish": lambda: _atomic.finish_kernel(variant("add", FLOAT16, 1).fold),
+}
+
+
+@pytest.mark.parametrize("name", ORDERED)
+def test_ordered_kernels(name):
+    text = ptx(ORDERED[name](), (7, 5))
+    assert ".entry" in text
+    for forbidden in (FLOAT_ATOMIC, FUSED_OR_FUSABLE, INEXACT):
+        assert not forbidden.findall(text)
+    assert ".local" not in text, "an array that should be registers is in memory"
+
+
+@pytest.mark.parametrize("build", [_atomic.scatter_kernel, _atomic.strips_kernel])
+def test_atomic_kernels(build):
+    assert FLOAT_ATOMIC.search(ptx(build(variant("add", FLOAT32, 1), INT32, False), (7, 5)))
+    assert "red.global.add.v4.f32" in ptx(build(variant("add", FLOAT32, 4), INT32, True))
+
+
+def test_the_pattern_finds_a_fused_multiply_add():
+    def fused(a):
+        a[0] = a[1] * a[2] + a[3]
+
+    assert FUSED_OR_FUSABLE.search(cuda.compile_ptx(fused, "void(float32[::1])", cc=(9, 0))[0])
+
+
+def test_wide_rows_have_eight_vector_loads_in_flight():
+    text = ptx(_fold_wide.wide_kernel(variant("add", FLOAT32, 4), INT32, True))
+    assert len(re.findall(r"ld\.global\.v4", re.split(r"add(?:\.rn)?\.f32", text)[0])) >= 8
