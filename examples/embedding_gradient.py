@@ -49,7 +49,7 @@ def main() -> None:
         print(f"{name:12}{1000 * min(timeit.repeat(compute, number=1, repeat=5)):7.1f} ms   {error:.1e}")
 
     def show_hash(where: str, result: Any) -> None:
-        print(f"  {where:18}{hashlib.sha256(segred.to_numpy(result)).hexdigest()[:16]}")
+        print(f"  {where:18}{hashlib.sha256(segred.to_numpy(result).tobytes()).hexdigest()[:16]}")
 
     print("\nhash of segred's result")
     for threads in (1, 2, 3, 8):

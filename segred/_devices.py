@@ -14,6 +14,7 @@ from segred.cpu._backend import CpuBackend
 
 def as_array(value: Any, name: str, if_empty: DType | None = None) -> Array:
     """Return an ndarray, or a view of a device array, without copying one. An empty list has the type `if_empty`."""
+    array: Array
     if type(value) is np.ndarray:
         array = value
     elif hasattr(value, "__cuda_array_interface__"):

@@ -4,9 +4,10 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from numba import from_dtype, types
 
@@ -24,7 +25,8 @@ class LanesType(types.Type):
         super().__init__(f"lanes_{dtype.name}_{count}")
 
 
-class Compiler(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Compiler:
     """The parts of Numba that a backend compiles with."""
 
     target: type[Target]
@@ -60,7 +62,7 @@ class Compiler(NamedTuple):
                 return returns(*arguments), emit
 
             typed.__signature__, typed.__name__ = inspect.signature(rule), rule.__name__  # type: ignore[attr-defined]
-            return self.intrinsic(typed)  # type: ignore[no-any-return]
+            return self.intrinsic(typed)
 
         return decorate
 

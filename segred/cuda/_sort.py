@@ -72,7 +72,7 @@ def _ids_per_thread(key_type: DType, payload_type: DType) -> int:
 
 @GPU.function
 def _key(value: int, bound: int) -> int:
-    return int64(min(uint64(int64(value)), uint64(bound)))  # type: ignore[no-any-return]
+    return int64(min(uint64(int64(value)), uint64(bound)))
 
 
 @functools.cache

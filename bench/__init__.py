@@ -1,0 +1,1 @@
+"""Measures segred on the CPU. Run ``python -m bench``."""
