@@ -7,9 +7,7 @@ import numpy as np
 
 from segred._devices import as_array, download
 from segred._dtypes import FLOAT64, INT64, LARGEST_INT, DType, finite_range, is_integral, unsigned
-from segred._engine import Array, Backend
-
-Shape = tuple[int, ...]
+from segred._engine import Array, Backend, Shape
 
 
 def as_ids(value: Any, name: str) -> Array:
@@ -50,24 +48,30 @@ def as_axis(value: Any, data_shape: Shape, ids_shape: Shape) -> int:
     return axis
 
 
-def as_weights(value: Any, data_type: DType) -> Array:
+def as_indices(value: Any, data_shape: Shape, ids_shape: Shape) -> Array:
+    indices = as_ids(value, "indices")
+    if not data_shape:
+        raise ValueError("data must have at least one axis for indices to select from")
+    if indices.shape != ids_shape:
+        raise ValueError(f"indices has shape {indices.shape}, but segment_ids has shape {ids_shape}")
+    return indices
+
+
+def as_weights(value: Any, data_type: DType, terms_shape: Shape, axis: int, ids_shape: Shape) -> Array:
+    """Return the weights with axes of length 1 added, so that they line up with the terms and cover the ids' axes."""
     weights = as_array(value, "weights", if_empty=INT64)
     fractional = is_integral(data_type) and not is_integral(weights.dtype)
     if fractional or (weights.dtype.kind == "c" and data_type.kind != "c"):
         raise TypeError(f"weights of dtype {weights.dtype} cannot apply to data of dtype {data_type}; convert the data")
-    return weights
-
-
-def weights_shape(weights: Shape, terms: Shape, axis: int, ids: Shape) -> Shape:
-    """Return the weights' shape with 1s added, so that it lines up with the terms' and covers the ids' axes."""
-    if weights == ids or not weights:
-        return (1,) * (axis + len(ids) - len(weights)) + weights
-    if weights != terms[: len(weights)]:
+    # The rank alone decides what they line up with, so lengths that happen to be equal cannot change their meaning.
+    rank = len(weights.shape)
+    first = axis if rank == len(ids_shape) else 0
+    if weights.shape != terms_shape[first : first + rank]:
         raise ValueError(
-            f"weights has shape {weights}, which is neither that of segment_ids, {ids}, "
-            f"nor the beginning of that of the terms, {terms}"
+            f"weights has shape {weights.shape}, but needs that of segment_ids, {ids_shape}, "
+            f"or with another rank the beginning of that of the terms, {terms_shape}"
         )
-    return weights + (1,) * (axis + len(ids) - len(weights))
+    return weights.reshape((1,) * first + weights.shape + (1,) * (axis + len(ids_shape) - first - rank))
 
 
 def fill_bits(value: Any, dtype: DType) -> int:
@@ -87,11 +91,11 @@ def fill_bits(value: Any, dtype: DType) -> int:
     return int(converted.view(unsigned(dtype)).astype(INT64))
 
 
-def require_room(backend: Backend, segments: int, segment_bytes: int) -> None:
+def require_room(backend: Backend, segments: int, result_bytes: int = 0, scratch_bytes: int = 0) -> None:
     """Refuse what cannot fit. Allocating may not: a system that overcommits kills the process later instead."""
-    size, bookkeeping = segments * segment_bytes, segments * 8
-    if size + bookkeeping > backend.capacity():
+    needed = result_bytes + scratch_bytes + 8 * segments
+    if needed > backend.capacity():
         raise MemoryError(
-            f"{segments} segments need {size + bookkeeping:,} bytes ({size:,} of them for the result), and the "
+            f"{segments} segments need {needed:,} bytes ({result_bytes:,} of them for the result), and the "
             f"device has {backend.capacity():,}; num_segments is the largest id + 1 unless it is given"
         )

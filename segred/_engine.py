@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from segred._dtypes import DType
 
+Shape: TypeAlias = tuple[int, ...]
 Array: TypeAlias = Any  # an ndarray, or a device array with the same shape, dtype and strides attributes
 Pointer: TypeAlias = Any  # an Array or None on the host, and its address in a kernel
 
@@ -87,13 +88,13 @@ class Backend(Protocol):
     def capacity(self) -> int:
         """Return the size of the device's memory in bytes."""
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+    def empty(self, shape: Shape, dtype: DType) -> Array:
         """Allocate an array that may outlive the call."""
 
-    def export(self, array: Array, shape: tuple[int, ...]) -> Any:
+    def export(self, array: Array, shape: Shape) -> Any:
         """Return an array from `empty`, `fold` or `divide` as the caller's kind of array."""
 
-    def contiguous(self, array: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
+    def contiguous(self, array: Array, dtype: DType, shape: Shape) -> Array:
         """Return a host or device array on this device: converted, broadcast to `shape`, and in C order."""
 
     def copy(self, array: Array, dtype: DType) -> Array:
@@ -108,7 +109,7 @@ class Backend(Protocol):
     def panels(self, array: Array, shape: tuple[int, int, int]) -> Array:
         """Return `array` reshaped, in native byte order, and laid out for `Terms`."""
 
-    def element(self, array: Array, position: tuple[int, ...]) -> int:
+    def element(self, array: Array, position: Shape) -> int:
         """Read one integer."""
 
     def survey(self, *ids: Ids) -> list[Survey]:
@@ -126,7 +127,7 @@ class Backend(Protocol):
     def adopt(self, grouping: Grouping) -> Grouping:
         """Return a grouping that an earlier call made, ready for use here."""
 
-    def share(self, ids: Ids) -> Ids | Grouping:
+    def for_several_folds(self, ids: Ids) -> Ids | Grouping:
         """Return the best form of `ids` for several folds."""
 
     def fold(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending, keep: bool = True) -> Array:

@@ -1,20 +1,31 @@
 """The one implementation behind every segment reduction: from the caller's arguments to a result of their kind."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from segred import _arguments, _reductions, _validation
+from segred import _arguments, _reductions
 from segred._determinism import as_flag, is_deterministic
 from segred._devices import as_array, backend_for
-from segred._dtypes import LARGEST_INT, native
-from segred._engine import Array, Grouping, Ids, segment_count
+from segred._dtypes import native
+from segred._engine import Array, Backend, Grouping, Ids, segment_count
+from segred._reductions import Layout, Reduction
 from segred._segments import Segments, require_count
+from segred._validation import Checks
 
-SORTED, UNSORTED, SPARSE = "segment_", "unsorted_segment_", "sparse_segment_"
+
+class Family(NamedTuple):
+    prefix: str
+    is_sorted: bool
+    advice: str  # for ids that are not
+
+
+SORTED = Family("segment_", True, "; unsorted_segment_{} takes ids in any order")
+SPARSE = Family("sparse_segment_", True, "; a Segments, or unsorted_segment_{} of data[indices], takes any order")
+UNSORTED = Family("unsorted_segment_", False, "")
 
 
 def reduce_segments(
-    family: str,
+    family: Family,
     operation: str,
     data: Any,
     segment_ids: Any,
@@ -29,97 +40,52 @@ def reduce_segments(
 ) -> Any:
     deterministic, validate = is_deterministic(deterministic), as_flag(validate, "validate")
     data, count = as_array(data, "data"), _arguments.as_segment_count(num_segments)
-    reduction = _reductions.plan(operation, native(data.dtype), family == UNSORTED, fill_value)
+    reduction = _reductions.plan(operation, native(data.dtype), not family.is_sorted, fill_value)
     if isinstance(segment_ids, Segments):
         require_count(segment_ids, count)
-        grouping, count = segment_ids._grouping, segment_ids.num_segments
+        grouping = segment_ids._grouping
     else:
         grouping, segment_ids = None, _arguments.as_ids(segment_ids, "segment_ids")
     ids_shape = segment_ids.shape
-    if family != UNSORTED and len(ids_shape) != 1:
-        raise ValueError(f"segment_ids must be 1-D for {family}{operation}, not of shape {ids_shape}")
-    if family == SPARSE:
-        indices = _sparse_indices(indices, data, ids_shape)
+    if family.is_sorted and len(ids_shape) != 1:
+        raise ValueError(f"segment_ids must be 1-D for {family.prefix}{operation}, not of shape {ids_shape}")
+    if family is SPARSE:
+        indices = _arguments.as_indices(indices, data.shape, ids_shape)
         terms_shape = ids_shape + data.shape[1:]
     else:
         axis, terms_shape = _arguments.as_axis(axis, data.shape, ids_shape), data.shape
-    before, after = terms_shape[:axis], terms_shape[axis + len(ids_shape) :]
-    panels, length, width = math.prod(before), math.prod(ids_shape), math.prod(after)
     if weights is not None:
-        weights = _arguments.as_weights(weights, data.dtype)
-        weights = weights.reshape(_arguments.weights_shape(weights.shape, terms_shape, axis, ids_shape))
+        weights = _arguments.as_weights(weights, data.dtype, terms_shape, axis, ids_shape)
 
     placed_ids = segment_ids if grouping is None else grouping.offsets
     operands = {"data": data, "segment_ids": placed_ids, "indices": indices, "weights": weights}
     with backend_for(operands, deterministic) as backend:
-        unchecked = []
+        checks = Checks(backend, validate)
         by: Ids | Grouping
         if grouping is None:
-            unchecked.append(
-                _validation.operand(
-                    backend,
-                    "segment_ids",
-                    segment_ids,
-                    LARGEST_INT if count is None else count,
-                    may_drop=family == UNSORTED,
-                    ascending=family != UNSORTED,
-                    advice=_ADVICE[family].format(operation),
-                )
-            )
-            by = unchecked[0].ids
+            advice = family.advice.format(operation)
+            by = checks.add("segment_ids", segment_ids, count, not family.is_sorted, family.is_sorted, advice)
         else:
             by = backend.adopt(grouping)
         if indices is not None:
-            rows = _validation.operand(backend, "indices", indices, data.shape[0], may_drop=False, ascending=False)
-            unchecked.append(rows)
+            indices = checks.add_indices(indices, data.shape[0])
+        if isinstance(by, Ids) and count is None:
+            by = by._replace(bound=checks.survey().largest + 1)
 
-        # A call waits for the device once: now if the result's size depends on it, or else when all work is queued.
-        if count is None or not panels * count * width:
-            if count is None or validate:
-                surveys = _validation.inspect(backend, unchecked, validate)
-            if count is None and isinstance(by, Ids):
-                by = by._replace(bound=surveys[0].largest + 1)
-            validate = False
-        shape = (*before, segment_count(by), *after)
-        if not math.prod(shape):
-            return backend.export(backend.empty(shape, reduction.fold.out), shape)
-        _arguments.require_room(backend, segment_count(by), panels * width * reduction.fold.out.itemsize)
+        before, after = terms_shape[:axis], terms_shape[axis + len(ids_shape) :]
+        layout = Layout(data, indices, weights, before, ids_shape, after)
+        return _compute(backend, reduction, layout, by, checks)
 
-        if indices is not None and validate:
-            backend.screen(rows.ids)
-        layout = _reductions.Layout(
-            backend.panels(data, (panels, length if indices is None else data.shape[0], width)),
-            None if indices is None else rows.ids.values,
-            length,
-            weights,
-            *_weight_extent(weights, terms_shape, axis),
-        )
+
+def _compute(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Grouping, checks: Checks) -> Array:
+    fold, segments = reduction.fold, segment_count(by)
+    shape = (*layout.before, segments, *layout.after)
+    size = math.prod(shape)
+    if size:
+        totals_bytes = 0 if fold.accumulator == fold.out else size * fold.accumulator.itemsize
+        _arguments.require_room(backend, segments, size * fold.out.itemsize, totals_bytes)
         out = _reductions.reduce(backend, reduction, layout, by)
-        if validate and unchecked and backend.saw_fault():
-            _validation.inspect(backend, unchecked)
-        return backend.export(out, shape)
-
-
-_ADVICE = {
-    SORTED: "; unsorted_segment_{} takes ids in any order",
-    SPARSE: "; a Segments, or unsorted_segment_{} of data[indices], takes ids in any order",
-    UNSORTED: "",
-}
-
-
-def _sparse_indices(value: Any, data: Array, ids_shape: tuple[int, ...]) -> Array:
-    indices = _arguments.as_ids(value, "indices")
-    if not data.shape:
-        raise ValueError("data must have at least one axis for indices to select from")
-    if indices.shape != ids_shape:
-        raise ValueError(f"indices has shape {indices.shape}, but segment_ids has shape {ids_shape}")
-    return indices
-
-
-def _weight_extent(weights: Array | None, terms_shape: tuple[int, ...], axis: int) -> tuple[tuple[int, ...], int]:
-    """Return the shape that the weights are broadcast to, and the number of panels in it."""
-    if weights is None:
-        return (), 1
-    shared = math.prod(weights.shape[:axis]) == 1
-    panels = weights.shape[:axis] if shared else terms_shape[:axis]
-    return panels + terms_shape[axis : len(weights.shape)], math.prod(panels)
+    else:
+        out = backend.empty(shape, fold.out)
+    checks.finish(kernels_ran=size > 0)
+    return backend.export(out, shape)

@@ -8,7 +8,7 @@ import numpy as np
 
 from segred._arguments import fill_bits
 from segred._dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, finite_range, is_integral, widened
-from segred._engine import BY_COUNT, BY_ROOT, UNSCALED, Array, Backend, Ending, Fold, Grouping, Ids, Terms
+from segred._engine import BY_COUNT, BY_ROOT, UNSCALED, Array, Backend, Ending, Fold, Grouping, Ids, Shape, Terms
 
 _COMBINE = {"sum": "add", "mean": "add", "sqrt_n": "add", "prod": "multiply", "min": "min", "max": "max"}
 _SCALING = {"mean": BY_COUNT, "sqrt_n": BY_ROOT}
@@ -43,25 +43,27 @@ def _default_plan(operation: str, dtype: DType, unsorted: bool) -> Reduction:
 
 
 class Layout(NamedTuple):
-    """Terms as the caller gave them, seen as (panels, count, width)."""
+    """The terms as the caller gave them. Their shape is ``before + along + after``, and `along` is that of the ids."""
 
-    data: Array  # (panels, rows, width), from `Backend.panels`
+    data: Array
     indices: Array | None
-    count: int  # type: ignore[assignment]
-    weights: Array | None  # as given, but reshaped to broadcast to `weights_shape`
-    weights_shape: tuple[int, ...]
-    weight_panels: int
+    weights: Array | None  # lined up with the terms' first axes
+    before: Shape
+    along: Shape
+    after: Shape
 
 
 def reduce(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Grouping) -> Array:
     """Return the (panels, segments, width) results."""
-    fold, ending = reduction
-    terms = _terms(layout.data, layout.indices, layout.count, _weights(backend, layout, fold.accumulator))
+    (fold, ending), count = reduction, math.prod(layout.along)
+    rows = count if layout.indices is None else layout.data.shape[0]
+    data = backend.panels(layout.data, (math.prod(layout.before), rows, math.prod(layout.after)))
+    terms = _terms(data, layout.indices, count, _weights(backend, layout, fold.accumulator))
     if ending.scaling == UNSCALED or (layout.weights is None and not is_integral(fold.accumulator)):
         return backend.fold(fold, terms, by, ending)
 
     # What remains are the quotients of two folds: weighted means, and those of integers.
-    by = backend.share(by) if isinstance(by, Ids) else by
+    by = backend.for_several_folds(by) if isinstance(by, Ids) else by
 
     def total(terms: Terms, accumulator: DType) -> Array:
         return backend.fold(Fold("add", terms.data.dtype, accumulator, accumulator), terms, by, Ending(), keep=False)
@@ -74,9 +76,9 @@ def reduce(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Gro
             weights = float_weights
     if weights is None:
         one = backend.contiguous(np.ones((1, 1, 1), INT64), INT64, (1, 1, 1))
-        divisor_terms = _terms(one, None, layout.count, None)._replace(row_stride=0)
+        divisor_terms = _terms(one, None, count, None)._replace(row_stride=0)
     else:
-        divisor_terms = _terms(weights, None, layout.count, weights if ending.scaling == BY_ROOT else None)
+        divisor_terms = _terms(weights, None, count, weights if ending.scaling == BY_ROOT else None)
     divisors = total(divisor_terms, divisor_terms.data.dtype)
     return backend.divide(total(terms, fold.accumulator), estimates, divisors, ending.scaling, fold.out)
 
@@ -84,9 +86,11 @@ def reduce(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Gro
 def _weights(backend: Backend, layout: Layout, dtype: DType) -> Array | None:
     if layout.weights is None:
         return None
-    weights = backend.contiguous(layout.weights, dtype, layout.weights_shape)
-    groups = math.prod(layout.weights_shape) // (layout.weight_panels * layout.count) if layout.count else 1
-    return weights.reshape((layout.weight_panels, layout.count, groups))
+    axis, shape = len(layout.before), layout.weights.shape
+    panels = shape[:axis] if math.prod(shape[:axis]) == 1 else layout.before
+    groups = shape[axis + len(layout.along) :]
+    weights = backend.contiguous(layout.weights, dtype, panels + layout.along + groups)
+    return weights.reshape((math.prod(panels), math.prod(layout.along), math.prod(groups)))
 
 
 def _terms(data: Array, indices: Array | None, count: int, weights: Array | None) -> Terms:

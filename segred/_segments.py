@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from segred import _validation
 from segred._arguments import as_ids, as_segment_count, require_room
 from segred._determinism import as_flag
 from segred._devices import backend_for, download, on_host
-from segred._dtypes import LARGEST_INT, position_type
+from segred._dtypes import position_type
 from segred._engine import Grouping
+from segred._validation import Checks
 
 
 class Segments:
@@ -41,13 +41,12 @@ class Segments:
             return segment_ids
         given = as_ids(segment_ids, "segment_ids")
         with backend_for({"segment_ids": given}) as backend:
-            bound = LARGEST_INT if count is None else count
-            operand = _validation.operand(backend, "segment_ids", given, bound, may_drop=True, ascending=False)
-            ids = operand.ids
+            checks = Checks(backend, validate)
+            ids = checks.add("segment_ids", given, count, may_drop=True, ascending=False)
             if validate or count is None:
-                [survey] = _validation.inspect(backend, [operand], validate)
+                survey = checks.survey()
                 ids = ids._replace(bound=survey.largest + 1 if count is None else count, ascending=survey.ascending)
-            require_room(backend, ids.bound, 0)
+            require_room(backend, ids.bound)
             return cls._of(backend.group(ids, keep=True), given.shape)
 
     @classmethod
@@ -65,10 +64,10 @@ class Segments:
         with backend_for({"offsets": given}) as backend:
             if first := backend.element(given, (0,)):
                 raise ValueError(f"offsets must start at 0, not at {first}")
-            operand = _validation.operand(backend, "offsets", given, LARGEST_INT, may_drop=True, ascending=True)
-            [survey] = _validation.inspect(backend, [operand])
-            kept = backend.copy(given, position_type(survey.largest))
-            return cls._of(Grouping(kept, None, given.size - 1), (survey.largest,))
+            checks = Checks(backend, validate=True)
+            checks.add("offsets", given, None, may_drop=True, ascending=True)
+            rows = checks.survey().largest
+            return cls._of(Grouping(backend.copy(given, position_type(rows)), None, given.size - 1), (rows,))
 
     @classmethod
     def _of(cls, grouping: Grouping, shape: tuple[int, ...]) -> Segments:

@@ -64,6 +64,23 @@ def test_work_goes_to_the_stream_of_the_data(numba_cuda, launch_streams, determi
     assert segred.to_numpy(result).tolist() == [2, 5]
 
 
+def test_a_result_names_the_default_stream_if_the_data_did():
+    result = segred.unsorted_segment_sum(foreign(to_device(DATA), stream=1), IDS, 2, validate=False)
+    assert result.__cuda_array_interface__["stream"] == 1
+    assert segred.to_numpy(result).tolist() == [2, 5]
+
+
+def test_pinned_operands_are_not_read_after_the_call(numba_cuda, monkeypatch):
+    from segred.cuda._numba import driver
+
+    data, ids, sources, upload = to_device(DATA), numba_cuda.pinned_array_like(IDS), [], driver.cuMemcpyHtoDAsync
+    ids[:] = IDS
+    monkeypatch.setattr(driver, "cuMemcpyHtoDAsync", lambda *args: sources.append(args[1]) or upload(*args))
+    assert segred.to_numpy(segred.unsorted_segment_sum(data, ids, 2, validate=False)).tolist() == [2, 5]
+    assert sources
+    assert ids.ctypes.data not in sources
+
+
 def test_device_operands_beside_host_data():
     for ids in (to_device(IDS), segred.Segments(to_device(IDS))):
         with pytest.raises(ValueError, match="segment_ids is on a GPU but data is on the host"):

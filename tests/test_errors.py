@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from oracle import assert_same_bits, reduce, wild
 
 import segred
+from segred.cpu import _memory
 
 ONES, IDS = np.ones((4, 2), np.float32), np.int32([0, 0, 1, 2])
 SUM, UNSORTED, SPARSE = "segment_sum", "unsorted_segment_sum", "sparse_segment_sum"
@@ -90,6 +91,14 @@ def test_a_fault_is_found_anywhere(device, deterministic, position):
     ids[position] = 2
     with pytest.raises(IndexError, match=rf"segment_ids\[{position}\] is 2"):
         device.call(UNSORTED, data, ids, 2, deterministic=deterministic)
+
+
+def test_a_container_limit_counts_as_the_size_of_memory(monkeypatch, tmp_path):
+    (tmp_path / "limit").write_text("1000000\n")
+    monkeypatch.setattr(_memory, "_CONTAINER_LIMIT", tmp_path / "limit")
+    monkeypatch.setattr(_memory, "capacity", _memory.capacity.__wrapped__)
+    with pytest.raises(MemoryError, match="the device has 1,000,000"):
+        segred.segment_sum(ONES, IDS, 10**6)
 
 
 def test_disorder_between_the_shares_of_threads(monkeypatch):

@@ -97,6 +97,12 @@ def test_host_operands_beside_device_data(device):
     assert_same_bits(got, np.float32([4, 1, 0]))
 
 
+def test_one_weight_for_each_id_means_that_whatever_the_other_lengths():
+    assert segred.segment_sum(np.ones((2, 2)), [0, 0], axis=1, weights=[1, 10]).tolist() == [[11], [11]]
+    with pytest.raises(ValueError, match=r"weights has shape \(3,\), but needs that of segment_ids"):
+        segred.segment_sum(np.ones((3, 2)), [0, 0], axis=1, weights=[1, 10, 100])
+
+
 def test_nothing_to_reduce(device, deterministic):
     def call(function, shape, *args):
         return device.call(function, np.ones(shape, np.float32), *args, deterministic=deterministic)
@@ -132,7 +138,8 @@ def test_any_axis_rank_and_weights(device, deterministic, data):
     ids_shape = data.draw(st.sampled_from([(), (5,), (700,), (4, 7)]))
     after = data.draw(st.sampled_from([(), (2,), (4, 8)]))
     shape, axis = before + ids_shape + after, len(before)
-    weights_shape = data.draw(st.sampled_from([None, ids_shape] + [shape[:rank] for rank in range(len(shape) + 1)]))
+    prefixes = [shape[:rank] for rank in range(len(shape) + 1) if rank != len(ids_shape)]
+    weights_shape = data.draw(st.sampled_from([None, ids_shape, *prefixes]))
     operation = data.draw(st.sampled_from(["sum", "mean"]))
     values, ids = wild(rng, shape), rng.integers(-1, 2, ids_shape, np.int32)
     weights = None if weights_shape is None else np.asarray(1 + abs(wild(rng, weights_shape)))

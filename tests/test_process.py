@@ -68,6 +68,17 @@ def test_a_second_process_compiles_nothing(tmp_path, place):
     assert "data saved" not in second
 
 
+@pytest.mark.cuda
+def test_cuda_works_again_after_numba_closes_it():
+    assert python("""
+        import segred
+        for _ in range(2):
+            print(segred.to_numpy(segred.segment_sum(segred.cuda.to_device([1.0, 2.0]), [0, 0], 1)))
+            from numba import cuda
+            cuda.close()
+    """).split() == ["[3.]", "[3.]"]
+
+
 def test_concurrent_callers(rng, monkeypatch):
     monkeypatch.setenv("SEGRED_NUM_THREADS", "3")
     data, all_ids = wild(rng, (30_000, 64)), [rng.integers(0, count, 30_000) for count in (2, 9, 999, 999)]

@@ -48,7 +48,7 @@ def finish(fold: Fold, total: Lanes, count: Lanes, scaling: Lanes, fill: Lanes) 
     return choose(scaling.differs(UNSCALED) & (count > 0), scaled, lambda: total).astype(fold.out)
 
 
-def quotient(total: Lanes, estimate: Lanes | None, divisor: Lanes, scaling: Lanes, out: DType) -> Lanes:
+def divide(total: Lanes, estimate: Lanes | None, divisor: Lanes, scaling: Lanes, out: DType) -> Lanes:
     """Divide one total by one divisor or its root. A zero divisor gives 0.
 
     An integer total may have wrapped. Its float64 `estimate` then tells how often.

@@ -4,6 +4,8 @@ Run j of segment s has the key ``offsets[s] + s + RUN * j``, and an empty segmen
 are then equal amounts of work, however skewed or empty the segments are.
 """
 
+from numba import int64
+
 from segred._engine import RUN, Pointer
 
 
@@ -19,11 +21,11 @@ def first_run(offsets: Pointer, segments: int, key: int) -> tuple[int, int]:
             low = middle
         else:
             high = middle - 1
-    start = offsets[low] + 0  # the addition widens an int32
+    start = int64(offsets[low])
     if low == segments or start + low >= key:
         return low, start
     start += (key - low - start + RUN - 1) & -RUN
-    end = offsets[low + 1] + 0
+    end = int64(offsets[low + 1])
     return (low, start) if start < end else (low + 1, end)
 
 

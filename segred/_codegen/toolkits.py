@@ -36,7 +36,7 @@ def _weighting(terms: Terms) -> int:
     return PER_ELEMENT if terms.weight_groups == terms.width else PER_GROUP
 
 
-def span(terms: Terms) -> int:
+def stretch_of(terms: Terms) -> int:
     """Return the length of the stretches of a row that lanes must not straddle."""
     return terms.width // terms.weight_groups if _weighting(terms) == PER_GROUP else terms.width
 
@@ -136,13 +136,13 @@ class Quotients(NamedTuple):
     divisors: Any
     scaling: int
     divisor_count: int  # they repeat if all panels share them
-    span: int  # adjacent totals with one divisor
+    group_width: int  # adjacent totals with one divisor
 
 
 def plan_division(out: Any, totals: Any, estimates: Any, divisors: Any, scaling: int) -> tuple[Division, Quotients]:
     division = Division(totals.dtype, estimates is not None, divisors.dtype, out.dtype)
-    span = totals.shape[2] // divisors.shape[2]
-    return division, Quotients(out, totals, estimates, divisors, scaling, divisors.size, span)
+    group_width = totals.shape[2] // divisors.shape[2]
+    return division, Quotients(out, totals, estimates, divisors, scaling, divisors.size, group_width)
 
 
 @functools.cache
@@ -152,6 +152,6 @@ def divide_step(compiler: Compiler, division: Division) -> Any:
         total = arrays.totals.load(at, division.totals, 1)
         estimate = arrays.estimates.load(at, FLOAT64, 1) if division.estimated else None
         divisor = arrays.divisors.load(divisor_at, division.divisors, 1)
-        arrays.out.store(at, rules.quotient(total, estimate, divisor, arrays.scaling, division.out))
+        arrays.out.store(at, rules.divide(total, estimate, divisor, arrays.scaling, division.out))
 
     return divide

@@ -1,14 +1,11 @@
 """The CPU's side of the `Backend` protocol. Its kernels are always the ordered ones."""
 
-import functools
-import os
-import sys
 from typing import TypeVar
 
 import numpy as np
 
 from segred._dtypes import FLOAT16, FLOAT32, INT64, LARGEST_INT, UINT64, DType, id_type, native
-from segred._engine import Array, Ending, Fold, Grouping, Ids, Survey, Terms, segment_count
+from segred._engine import Array, Ending, Fold, Grouping, Ids, Shape, Survey, Terms, segment_count
 from segred.cpu import _divide, _fold, _group, _memory, _scatter, _stream
 from segred.cpu._intrinsics import converts_float16
 
@@ -24,18 +21,16 @@ class CpuBackend:
     def __exit__(self, *exception: object) -> None:
         pass
 
-    @staticmethod
-    @functools.cache
-    def capacity() -> int:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
+    def capacity(self) -> int:
+        return _memory.capacity()
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+    def empty(self, shape: Shape, dtype: DType) -> Array:
         return np.empty(shape, dtype)
 
-    def export(self, array: Array, shape: tuple[int, ...]) -> Array:
+    def export(self, array: Array, shape: Shape) -> Array:
         return array.reshape(shape)
 
-    def contiguous(self, array: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
+    def contiguous(self, array: Array, dtype: DType, shape: Shape) -> Array:
         if array.shape != shape:
             array = np.broadcast_to(array, shape)
         if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
@@ -63,7 +58,7 @@ class CpuBackend:
                 return array
         return array.astype(native(array.dtype), order="C").reshape(shape)
 
-    def element(self, array: Array, position: tuple[int, ...]) -> int:
+    def element(self, array: Array, position: Shape) -> int:
         return int(array[position])
 
     def survey(self, *ids: Ids) -> list[Survey]:
@@ -87,7 +82,7 @@ class CpuBackend:
     def adopt(self, grouping: Grouping) -> Grouping:
         return grouping
 
-    def share(self, ids: Ids) -> Grouping:
+    def for_several_folds(self, ids: Ids) -> Grouping:
         return self.group(ids)
 
     def fold(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending, keep: bool = True) -> Array:

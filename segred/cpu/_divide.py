@@ -14,7 +14,7 @@ _WORK_PER_ELEMENT = 16
 
 def divide(out: Array, totals: Array, estimates: Array | None, divisors: Array, scaling: int) -> None:
     division, arrays = plan_division(out, totals, estimates, divisors, scaling)
-    _threads.spread(_divide_kernel(division), out.size * _WORK_PER_ELEMENT, arrays, out.size // arrays.span)
+    _threads.spread(_divide_kernel(division), out.size * _WORK_PER_ELEMENT, arrays, out.size // arrays.group_width)
 
 
 @functools.cache
@@ -22,11 +22,11 @@ def _divide_kernel(division: Division) -> Function:
     step = divide_step(CPU, division)
 
     @kernel(division)
-    def divide(task: int, tasks: int, arrays: Quotients, spans: int) -> int:
+    def divide(task: int, tasks: int, arrays: Quotients, groups: int) -> int:
         modes = keep_subnormals()
-        for span in range(share(spans, task, tasks), share(spans, task + 1, tasks)):
-            divisor = span % arrays.divisor_count
-            for at in range(span * arrays.span, (span + 1) * arrays.span):
+        for group in range(share(groups, task, tasks), share(groups, task + 1, tasks)):
+            divisor = group % arrays.divisor_count
+            for at in range(group * arrays.group_width, (group + 1) * arrays.group_width):
                 step(arrays, at, divisor)
         restore_modes(modes)
         return 0

@@ -3,10 +3,11 @@
 import functools
 
 import numpy as np
+from numba import int64
 
 from segred._codegen import runs
 from segred._codegen.binding import Function
-from segred._codegen.toolkits import Variant, fold_toolkit, span, variant_for
+from segred._codegen.toolkits import Variant, fold_toolkit, stretch_of, variant_for
 from segred._dtypes import INT64, DType
 from segred._engine import RUN, Array, Ending, Fold, Grouping, Pointer, Terms
 from segred.cpu import _threads
@@ -23,7 +24,7 @@ _first_run, _first_slot = CPU.function(runs.first_run), CPU.function(runs.first_
 
 
 def fold_groups(fold: Fold, terms: Terms, grouping: Grouping, ending: Ending, out: Array) -> None:
-    stretch = span(terms)
+    stretch = stretch_of(terms)
     lanes = min(stretch, _BLOCK_BYTES // fold.accumulator.itemsize, _MOST_LANES)
     lanes = lanes if lanes == 3 else 1 << (lanes.bit_length() - 1)
     blocks = terms.width // stretch * -(-stretch // lanes)
@@ -67,7 +68,7 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool) -> Function:
             stop_segment, stop = _first_run(offsets, segments, high - panel * keys)
             while segment < stop_segment or start < stop:
                 # This task has the segment's positions from start to end. A long segment may have others.
-                origin = offsets[segment] + 0
+                origin = int64(offsets[segment])
                 count = offsets[segment + 1] - origin
                 end = origin + count if segment < stop_segment else stop
                 out_row = (panel * segments + segment) * terms.width

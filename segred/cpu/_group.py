@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint64
+from numba import int64, uint64
 
 from segred._codegen.binding import Function
 from segred._dtypes import DType, position_type
@@ -98,7 +98,7 @@ def _counting_sort_kernel(id_type: DType, position: DType) -> Function:
         faulty = False
         if step == _COUNT:
             for i in range(first, last):
-                key = values[i] + 0
+                key = int64(values[i])
                 if uint64(key) < uint64(bound):
                     counters[mine + key] += 1
                 else:
@@ -114,7 +114,7 @@ def _counting_sort_kernel(id_type: DType, position: DType) -> Function:
             offsets[bound] = placed
         else:
             for i in range(first, last):
-                key = values[i] + 0
+                key = int64(values[i])
                 if uint64(key) < uint64(bound):
                     place = counters[mine + key]
                     counters[mine + key] = place + 1

@@ -8,10 +8,10 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint8, uint64
+from numba import int64, uint8, uint64
 
 from segred._codegen.binding import Function, name_variant
-from segred._codegen.toolkits import Variant, fold_toolkit, span, variant_for
+from segred._codegen.toolkits import Variant, fold_toolkit, stretch_of, variant_for
 from segred._dtypes import INT64, UINT8, DType, position_type
 from segred._engine import RUN, Array, Ending, Fold, Ids, Pointer, Terms
 from segred.cpu import _threads
@@ -37,7 +37,9 @@ class _State(NamedTuple):
 def suits(fold: Fold, terms: Terms) -> bool:
     # A segment of exactly one run passes through its ladder, and multiplying by 1 + 0j can change a value.
     exact_identity = fold.combine != "multiply" or fold.accumulator.kind != "c"
-    return terms.width * fold.accumulator.itemsize <= _WIDEST_BYTES and span(terms) == terms.width and exact_identity
+    return (
+        terms.width * fold.accumulator.itemsize <= _WIDEST_BYTES and stretch_of(terms) == terms.width and exact_identity
+    )
 
 
 def scatter(fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> bool:
@@ -91,7 +93,7 @@ def _scatter_kernel(variant: Variant, id_type: DType, ladder_type: DType, cached
                     cell = first + values[i + _IDS_AHEAD]
                     prefetch(totals, cell * row_bytes)
                     prefetch(counts, cell)
-                key = values[i] + 0
+                key = int64(values[i])
                 if uint64(key) >= uint64(bound):
                     faulty |= key >= 0
                     continue
@@ -109,7 +111,7 @@ def _scatter_kernel(variant: Variant, id_type: DType, ladder_type: DType, cached
                 ops.store(totals, cell * width, total)
 
             for cell in range(first, first + bound):
-                total, length = ops.load(totals, cell * width), counts[cell] + 0
+                total, length = ops.load(totals, cell * width), int64(counts[cell])
                 if ladder_of[cell]:
                     ladder = ladder_of[cell] - 1
                     rung, level = ladder * levels * width, finished_runs[ladder]

@@ -14,7 +14,7 @@ from numba import int64, uint64
 from segred._codegen import rules
 from segred._codegen.binding import Function, name_variant
 from segred._codegen.lanes import Lanes, Target
-from segred._codegen.toolkits import Variant, fold_toolkit, span, variant_for
+from segred._codegen.toolkits import Variant, fold_toolkit, stretch_of, variant_for
 from segred._dtypes import INT64, DType, position_type
 from segred._engine import RUN, UNSCALED, Array, Ending, Fold, Ids, Pointer, Terms
 from segred.cpu import _memory, _threads
@@ -62,7 +62,7 @@ class _Cells(NamedTuple):
 def suits(fold: Fold, terms: Terms) -> bool:
     row_bytes = terms.width * fold.data.itemsize
     large = row_bytes >= 2 * CACHE_LINE and terms.count * row_bytes >= _LEAST_BYTES
-    return large and terms.panels == 1 and span(terms) == terms.width
+    return large and terms.panels == 1 and stretch_of(terms) == terms.width
 
 
 def stream(fold: Fold, terms: Terms, ids: Ids, counts: Counts, ending: Ending, out: Array) -> bool:
@@ -180,10 +180,10 @@ def _stream_kernel(variant: Variant, lines: int, rest: int, id_type: DType, posi
             mine, stop = task * counts.stride, share(ids.count, task + 1, tasks)
             identity, waste = cells.spare * width + gap, (cells.spare + 2 * task + 2) * width + gap
             for i in range(share(ids.count, task, tasks), stop):
-                key = values[i] + 0
+                key = int64(values[i])
                 if uint64(key) >= uint64(bound):
                     continue
-                cursor = cursors[mine + key] + 0
+                cursor = int64(cursors[mine + key])
                 waits = cursor >> 63
                 place = cursor ^ waits
                 cell, rank = place // RUN, place % RUN
@@ -196,7 +196,7 @@ def _stream_kernel(variant: Variant, lines: int, rest: int, id_type: DType, posi
 
                 at = _if_negative(waits, waste, cell * width + _if_negative(cell - bound, 0, gap))
                 source = _if_negative((rank - 1) | waits, identity, at)
-                next_key = values[i + _ROWS_AHEAD if i + _ROWS_AHEAD < stop else i] + 0
+                next_key = int64(values[i + _ROWS_AHEAD if i + _ROWS_AHEAD < stop else i])
                 prefetch(cursors, (mine + next_key) * position_bytes)
                 add_row(terms, i, totals, source, at, i + 2 * _ROWS_AHEAD, next_key * width)
         else:
@@ -204,17 +204,17 @@ def _stream_kernel(variant: Variant, lines: int, rest: int, id_type: DType, posi
             stop = queue_ends[owner]
             for i in range(queue_ends[owner - 1] if task else 0, stop):
                 ahead = i + _ROWS_AHEAD if i + _ROWS_AHEAD < stop else i
-                next_item, cell = queue[2 * ahead] + 0, queue[2 * i + 1] + 0
+                next_item, cell = int64(queue[2 * ahead]), int64(queue[2 * i + 1])
                 prefetch(terms.data, (next_item * terms.row_stride + width - 1) * item_bytes)
                 at = cell * width + _if_negative(cell - bound, 0, gap)
-                add_row(terms, queue[2 * i] + 0, totals, at, at, next_item, queue[2 * ahead + 1] * width)
+                add_row(terms, int64(queue[2 * i]), totals, at, at, next_item, queue[2 * ahead + 1] * width)
 
             for first in range(task * _OWNED_TOGETHER, bound, tasks * _OWNED_TOGETHER):
                 for segment in range(first, clamp(first + _OWNED_TOGETHER, 0, bound)):
-                    length = plan.lengths[segment] + 0
+                    length = int64(plan.lengths[segment])
                     if is_final and 0 < length <= RUN and ending.scaling == UNSCALED:
                         continue
-                    cell = plan.first_cells[segment] + 0 if length else cells.spare
+                    cell = int64(plan.first_cells[segment]) if length else cells.spare
                     at, out_row = cell * width + _if_negative(cell - bound, 0, gap), segment * width
                     for column in range(0, width - rest, lanes):
                         ops.finish(

@@ -8,9 +8,9 @@ __all__ = ["is_available", "to_device"]
 def is_available() -> bool:
     """Tell whether operations can run on a CUDA device. If not, `to_device` raises an error that says why."""
     try:
-        from segred.cuda._driver import require_device
+        from segred.cuda._device import device_holding
 
-        require_device()
+        device_holding({})
     except (ImportError, RuntimeError):
         return False
     return True

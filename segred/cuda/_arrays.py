@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segred._dtypes import DType
-from segred.cuda._numba import DeviceNDArray
-
-Shape = tuple[int, ...]
+from segred._engine import Shape
+from segred.cuda._numba import DeviceNDArray, cuda, driver
 
 
 class Stream(NamedTuple):
@@ -97,8 +96,16 @@ def view_of(value: Any, name: str) -> DeviceArray:
     dtype = value.dtype if isinstance(getattr(value, "dtype", None), np.dtype) else np.dtype(interface["typestr"])
     shape = tuple(map(int, interface["shape"]))
     strides = tuple(map(int, interface.get("strides") or c_strides(shape, dtype)))
-    stream = DEFAULT_STREAM
-    if (handle := interface.get("stream")) not in (None, 0, 1):  # 1 names the default stream too
-        numba_owns = isinstance(value, DeviceNDArray) and handle != 2 and not value.stream.external
-        stream = Stream(handle, value.stream if numba_owns else None)
-    return DeviceArray(int(interface["data"][0]), shape, strides, dtype, value, stream)
+    return DeviceArray(int(interface["data"][0]), shape, strides, dtype, value, _stream_of(value, interface))
+
+
+def _stream_of(value: Any, interface: dict[str, Any]) -> Stream:
+    handle = interface.get("stream")
+    if not handle:
+        return DEFAULT_STREAM
+    if handle == driver.CU_STREAM_LEGACY:  # the same stream, but a result must name it too, or nobody would wait
+        return Stream(0, cuda.legacy_default_stream())
+    numba_owns = (
+        isinstance(value, DeviceNDArray) and handle != driver.CU_STREAM_PER_THREAD and not value.stream.external
+    )
+    return Stream(handle, value.stream if numba_owns else None)

@@ -13,11 +13,11 @@ from segred._codegen.toolkits import Variant, fold_toolkit, variant_for
 from segred._dtypes import FLOAT32, INT64, DType, component
 from segred._engine import UNSCALED, Ending, Fold, Ids, Pointer, Terms
 from segred.cuda._arrays import DeviceArray
-from segred.cuda._driver import Queue
 from segred.cuda._fold_wide import widest_lanes
 from segred.cuda._intrinsics import GPU, add_to, atomic_combine, quotient, registers
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda
+from segred.cuda._queue import Queue
 from segred.cuda._survey import FAULT, breaks_rule
 
 _THREADS = 256
@@ -58,9 +58,9 @@ def fold_atomically(
     to = _Totals(totals, counts, counted, terms.panels * terms.width // lanes, report)
     types = variant_for(fold, terms, lanes), ids.values.dtype, vectorised
     rows = (_WIDE_STRIP if to.vectors >= 8 else _NARROW_STRIP) if ids.ascending else _BATCH
-    shares = -(-ids.count // rows)
+    parts = -(-ids.count // rows)
     compiled = strips_kernel(*types) if ids.ascending else scatter_kernel(*types)
-    queue.cover(compiled, shares * to.vectors, terms, ids, to, rows if ids.ascending else shares)
+    queue.cover(compiled, parts * to.vectors, terms, ids, to, rows if ids.ascending else parts)
 
     out = totals if in_place else queue.empty(shape, fold.out, keep)
     if counted or not in_place:
@@ -81,11 +81,11 @@ def _atomic_toolkit(variant: Variant, id_type: DType, vectorised: bool) -> Any:
         totals.store(at, total.astype(_total_type(fold)))
 
     def locate(terms: Terms, to: _Totals) -> tuple[int, int, int, int]:
-        """Return this thread's share of the rows, and its panel, column and weight group."""
-        share = quotient(cuda.grid(1), to.vectors) if to.vectors > 1 else cuda.grid(1)
-        cell = (cuda.grid(1) - share * to.vectors) * lanes
+        """Return this thread's part of the rows, and its panel, column and weight group."""
+        part = quotient(cuda.grid(1), to.vectors) if to.vectors > 1 else cuda.grid(1)
+        cell = (cuda.grid(1) - part * to.vectors) * lanes
         panel = quotient(cell, terms.width) if terms.panels > 1 else 0
-        return share, panel, cell - panel * terms.width, ops.weight_group(terms, cell - panel * terms.width)
+        return part, panel, cell - panel * terms.width, ops.weight_group(terms, cell - panel * terms.width)
 
     return toolkit(
         combine_into,
@@ -101,18 +101,18 @@ def scatter_kernel(variant: Variant, id_type: DType, vectorised: bool) -> Kernel
     ops, atomic = fold_toolkit(GPU, variant), _atomic_toolkit(variant, id_type, vectorised)
 
     @kernel(_THREADS, (variant, vectorised), values=id_type, report=INT64)
-    def scatter_rows(terms: Terms, ids: Ids, to: _Totals, shares: int) -> None:
-        share, panel, column, group = atomic.locate(terms, to)
-        if share >= shares:
+    def scatter_rows(terms: Terms, ids: Ids, to: _Totals, parts: int) -> None:
+        part, panel, column, group = atomic.locate(terms, to)
+        if part >= parts:
             return
         keys, batch = atomic.declare_keys(), atomic.declare_terms()
         for k in range(_BATCH):
-            item = min(share + k * shares, ids.count - 1)
+            item = min(part + k * parts, ids.count - 1)
             keys[k], batch[k] = ids.values[item], ops.term(terms, panel, item, column, group)
         for k in range(_BATCH):
             if keys[k] >= ids.bound:
                 to.report[FAULT] = 1
-            elif keys[k] >= 0 and share + k * shares < ids.count:
+            elif keys[k] >= 0 and part + k * parts < ids.count:
                 atomic.combine_into(to.totals, (panel * ids.bound + keys[k]) * terms.width + column, batch[k])
                 if to.counted and panel + column == 0:
                     add_to(to.counts, keys[k], 1)
@@ -127,8 +127,8 @@ def strips_kernel(variant: Variant, id_type: DType, vectorised: bool) -> Kernel:
     @kernel(_THREADS, (variant, vectorised), values=id_type, counts=INT64, report=INT64)
     def fold_strips(terms: Terms, ids: Ids, to: _Totals, strip: int) -> None:
         """Fold a strip of sorted rows. Only its first and last segments can be another thread's too."""
-        share, panel, column, group = atomic.locate(terms, to)
-        first, stop = share * strip, min((share + 1) * strip, ids.count)
+        part, panel, column, group = atomic.locate(terms, to)
+        first, stop = part * strip, min((part + 1) * strip, ids.count)
         if first >= stop:
             return
         keys, batch = atomic.declare_keys(), atomic.declare_terms()

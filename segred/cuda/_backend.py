@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from segred._dtypes import INT64, UINT64, DType, id_type, native
-from segred._engine import Array, Ending, Fold, Grouping, Ids, Survey, Terms
+from segred._engine import Array, Ending, Fold, Grouping, Ids, Shape, Survey, Terms
 from segred.cuda import _atomic, _copy, _divide, _fold_narrow, _fold_wide, _offsets, _sort, _survey
-from segred.cuda._arrays import DeviceArray, Shape, c_strides
-from segred.cuda._driver import Queue
+from segred.cuda._arrays import DeviceArray, c_strides
 from segred.cuda._numba import DeviceNDArray, cuda
+from segred.cuda._queue import Queue
 
 
 class CudaBackend:
@@ -104,7 +104,7 @@ class CudaBackend:
         order = None if grouping.order is None else self._queue.upload(grouping.order)
         return Grouping(self._queue.upload(grouping.offsets), order, grouping.segments)
 
-    def share(self, ids: Ids) -> Ids | Grouping:
+    def for_several_folds(self, ids: Ids) -> Ids | Grouping:
         return self.group(ids) if self._deterministic else ids
 
     def fold(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending, keep: bool = True) -> Array:

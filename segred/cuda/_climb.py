@@ -12,9 +12,9 @@ from segred._codegen.binding import LanesType, toolkit
 from segred._codegen.toolkits import Variant, fold_toolkit
 from segred._dtypes import INT32
 from segred._engine import RUN, Ending, Grouping, Pointer, Terms
-from segred.cuda._driver import Queue
 from segred.cuda._intrinsics import GPU, count_up, fresh_loader, registers
 from segred.cuda._numba import cuda
+from segred.cuda._queue import Queue
 
 IN_FLIGHT = 8  # loads that a thread issues before it uses the first
 

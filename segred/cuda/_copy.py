@@ -8,10 +8,10 @@ from segred._codegen.lanes import Lanes, Memory, Target, where
 from segred._dtypes import LARGEST_INT, UINT8, DType, component, native
 from segred._engine import Pointer
 from segred.cuda._arrays import DeviceArray
-from segred.cuda._driver import Queue
 from segred.cuda._intrinsics import GPU, quotient
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda
+from segred.cuda._queue import Queue
 
 _THREADS = 256
 _AXES = 6

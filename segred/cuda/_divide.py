@@ -4,10 +4,10 @@ import functools
 
 from segred._codegen.toolkits import Division, Quotients, divide_step, plan_division
 from segred._engine import Array
-from segred.cuda._driver import Queue
 from segred.cuda._intrinsics import GPU, quotient
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda
+from segred.cuda._queue import Queue
 
 _THREADS = 256
 
@@ -25,7 +25,7 @@ def divide_kernel(division: Division) -> Kernel:
     def divide_totals(arrays: Quotients, size: int) -> None:
         at = cuda.grid(1)
         if at < size:
-            span = quotient(at, arrays.span)
-            step(arrays, at, span - quotient(span, arrays.divisor_count) * arrays.divisor_count)
+            group = quotient(at, arrays.group_width)
+            step(arrays, at, group - quotient(group, arrays.divisor_count) * arrays.divisor_count)
 
     return divide_totals

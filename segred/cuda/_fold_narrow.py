@@ -13,10 +13,10 @@ from segred._codegen.toolkits import Variant, fold_toolkit, variant_for
 from segred._dtypes import INT32, DType
 from segred._engine import RUN, Array, Ending, Fold, Grouping, Terms
 from segred.cuda._climb import IN_FLIGHT, Outputs, climb_toolkit, first_run, outputs_for
-from segred.cuda._driver import Queue
 from segred.cuda._intrinsics import GPU, pointer, registers
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda
+from segred.cuda._queue import Queue
 
 _THREADS = 256
 _STAGED_BYTES = 24 << 10
@@ -62,7 +62,7 @@ def narrow_kernel(variant: Variant, width: int, position: DType, permuted: bool)
         cuda.syncthreads()
 
         first, stop = mark_starts[0], mark_starts[windows]
-        elements, element = int32((stop - first) * width), thread + 0
+        elements, element = int32((stop - first) * width), int64(thread)
         while element < elements:
             for k in range(IN_FLIGHT):
                 nth = uint32(min(element + k * _THREADS, elements - 1))
@@ -78,16 +78,16 @@ def narrow_kernel(variant: Variant, width: int, position: DType, permuted: bool)
         # A run is a segment's first, or else the first in its window: the run before it took RUN keys.
         low = mark_segments[0] + (first > offsets[mark_segments[0]])
         high = mark_segments[windows] + (stop > offsets[mark_segments[windows]])
-        job = thread + 0
+        job = int64(thread)
         while job < (windows + high - low) * width:
             run = int64(uint32(job) // uint32(width))
             column, job = job - run * width, job + _THREADS
             segment = mark_segments[run] if run < windows else low + run - windows
-            origin = offsets[segment] + 0
+            origin = int64(offsets[segment])
             start = mark_starts[run] if run < windows else origin
             if run < windows and (start == origin or start == mark_starts[run + 1]):
                 continue
-            end, total = offsets[segment + 1] + 0, ops.identity()
+            end, total = int64(offsets[segment + 1]), ops.identity()
             for row in range(int32(start - first), int32(min(start + RUN, end) - first)):
                 total = ops.combine(total, ops.load(staged, padded(uint32(row * width + column))))
             tree.deliver(to, segment * width + column, column, segment, origin, end, start, total)

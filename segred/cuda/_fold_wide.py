@@ -7,16 +7,16 @@ where segments end, and fetches each batch's row numbers while the one before is
 import functools
 import math
 
-from numba import from_dtype, int32
+from numba import from_dtype, int32, int64
 
-from segred._codegen.toolkits import PER_GROUP, PER_ROW, UNWEIGHTED, Variant, fold_toolkit, span, variant_for
+from segred._codegen.toolkits import PER_GROUP, PER_ROW, UNWEIGHTED, Variant, fold_toolkit, stretch_of, variant_for
 from segred._dtypes import INT32, INT64, DType
 from segred._engine import RUN, Array, Ending, Fold, Grouping, Terms
 from segred.cuda._climb import IN_FLIGHT, Outputs, climb_toolkit, first_run, outputs_for
-from segred.cuda._driver import Queue
 from segred.cuda._intrinsics import GPU, WARP, quotient, registers, shuffler
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda
+from segred.cuda._queue import Queue
 
 _THREADS = 128
 _TILE = 128  # at most RUN, so that only a tile's first and last runs can belong to long segments
@@ -26,7 +26,7 @@ _VECTOR_BYTES = 16
 def widest_lanes(fold: Fold, terms: Terms) -> int:
     """Return how many columns a thread can move with one aligned access."""
     size, largest = fold.data.itemsize, max(fold.data.itemsize, fold.accumulator.itemsize, fold.out.itemsize)
-    counts = [span(terms), terms.data.address // size, terms.row_stride, terms.panel_stride * (terms.panels > 1)]
+    counts = [stretch_of(terms), terms.data.address // size, terms.row_stride, terms.panel_stride * (terms.panels > 1)]
     if terms.weight_groups > 1 and terms.weight_groups == terms.width:
         counts.append(terms.weights.address // fold.accumulator.itemsize)
     # Half types are read eight at a time, although their totals then take two accesses.
@@ -88,7 +88,7 @@ def wide_kernel(variant: Variant, position: DType, permuted: bool) -> Kernel:
         rows, weights = declare_rows(), declare_weights()
 
         segment, start, batch = first_segment, first, first
-        origin, end = offsets[segment] + 0, offsets[segment + 1] + 0
+        origin, end = int64(offsets[segment]), int64(offsets[segment + 1])
         total, going = ops.identity(), True
         item, row, weight = fetch(terms, grouping, batch + member, member < min(IN_FLIGHT, stop - batch))
         while going:
@@ -122,7 +122,7 @@ def wide_kernel(variant: Variant, position: DType, permuted: bool) -> Kernel:
                     going = False
                     break
                 if run_end == end:
-                    segment, origin, end = segment + 1, end, offsets[segment + 2] + 0
+                    segment, origin, end = segment + 1, end, int64(offsets[segment + 2])
                 total, start = ops.identity(), run_end
             batch = ahead
 
@@ -133,6 +133,6 @@ def wide_kernel(variant: Variant, position: DType, permuted: bool) -> Kernel:
             if segment == first_segment:
                 break
             segment, start = first_segment, first
-            origin, end = offsets[segment] + 0, offsets[segment + 1] + 0
+            origin, end = int64(offsets[segment]), int64(offsets[segment + 1])
 
     return fold_wide_rows

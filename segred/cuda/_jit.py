@@ -16,10 +16,10 @@ class _Cache(VariantCache, CUDACache):
 class Kernel:
     def __init__(self, function: Function, threads: int, parameters: tuple[Any, ...]) -> None:
         self.function, self.threads, self.parameters = function, threads, parameters
-        self._loaded: dict[int, Any] = {}
+        self._loaded: dict[object, Any] = {}
 
-    def handle(self, device: int) -> Any:
-        """Return the kernel's handle on the current device, whose number is given."""
+    def handle(self, device: object) -> Any:
+        """Return the kernel's handle on `device`, which is the current one."""
         if device not in self._loaded:
             dispatcher = cuda.jit(launch_bounds=self.threads, lto=False)(self.function)
             with contextlib.suppress(RuntimeError):  # there is no folder to write to

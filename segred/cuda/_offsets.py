@@ -7,10 +7,10 @@ from numba import from_dtype
 from segred._dtypes import INT64, DType, position_type
 from segred._engine import Ids, Pointer
 from segred.cuda._arrays import DeviceArray
-from segred.cuda._driver import Queue
 from segred.cuda._intrinsics import WARP, WHOLE_WARP, registers
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda
+from segred.cuda._queue import Queue
 from segred.cuda._survey import FAULT, NEEDS_SEARCH, breaks_rule
 
 _THREADS, _IDS_PER_THREAD = 256, 8

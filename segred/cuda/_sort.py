@@ -12,10 +12,10 @@ from numba import from_dtype, int32, int64, uint16, uint32, uint64
 from segred._dtypes import INT64, DType, position_type, unsigned
 from segred._engine import Ids, Pointer
 from segred.cuda._arrays import DeviceArray
-from segred.cuda._driver import Queue
 from segred.cuda._intrinsics import GPU, WARP, WHOLE_WARP, count_up, pointer, registers
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda
+from segred.cuda._queue import Queue
 from segred.cuda._survey import FAULT
 
 _DIGIT_BITS = 9
@@ -97,7 +97,7 @@ def count_kernel(id_type: DType, position: DType) -> Kernel:
         if faulty and checks:
             report[FAULT] = 1
         cuda.syncthreads()
-        for digit in (thread + 0, thread + _THREADS):
+        for digit in (int64(thread), thread + _THREADS):
             step.table[block * _DIGITS + digit] = counts[digit]
 
     return count_digits

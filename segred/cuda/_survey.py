@@ -4,10 +4,10 @@ import functools
 
 from segred._dtypes import INT64, LARGEST_INT, DType
 from segred._engine import Ids, Pointer, Survey
-from segred.cuda._driver import Queue
 from segred.cuda._intrinsics import GPU, WARP, WHOLE_WARP, raise_to
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda
+from segred.cuda._queue import Queue
 
 # A report is int64s that start at zero and only grow.
 FAULT = 0  # nonzero if an id broke its rule; from a survey, how many ids there are from the first such on
