@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from segred._devices import as_array, download
+from segred._devices import as_any_array, as_array, describe, download
 from segred._dtypes import FLOAT64, INT64, LARGEST_INT, DType, finite_range, is_integral, unsigned
 from segred._engine import Array, Backend, Shape
 
 
 def as_ids(value: Any, name: str) -> Array:
-    array = as_array(value, name, if_empty=INT64)
+    array = as_any_array(value, name, if_empty=INT64)
     if array.dtype.kind not in "iu":
-        raise TypeError(f"{name} must be integers, not {array.dtype}")
+        raise TypeError(f"{name} must be integers of up to 64 bits, not {describe(value, array)}")
     return array
 
 
@@ -76,7 +76,8 @@ def as_weights(value: Any, data_type: DType, terms_shape: Shape, axis: int, ids_
 
 def fill_bits(value: Any, dtype: DType) -> int:
     """Return the bits of `fill_value` in the result's type, as a kernel takes them."""
-    fill = download(as_array(value, "fill_value"))
+    beyond_64_bits = isinstance(value, int) and not -(2**63) <= value < 2**64
+    fill = download(as_array(float(value) if beyond_64_bits else value, "fill_value"))
     if fill.ndim or fill.dtype.kind == "c":
         raise TypeError(f"fill_value must be one real number, not {value!r}")
     with np.errstate(all="ignore"):

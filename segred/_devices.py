@@ -1,5 +1,6 @@
 """Takes in arrays of every kind, and picks the backend where they live."""
 
+import itertools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -13,36 +14,49 @@ from segred.cpu._backend import CpuBackend
 
 
 def as_array(value: Any, name: str, if_empty: DType | None = None) -> Array:
-    """Return an ndarray, or a view of a device array, without copying one. An empty list has the type `if_empty`."""
-    array: Array
-    if type(value) is np.ndarray:
-        array = value
-    elif hasattr(value, "__cuda_array_interface__"):
-        from segred.cuda._arrays import view_of
-
-        array = view_of(value, name)
-    else:
-        array = _as_ndarray(value, name)
-        if if_empty is not None and not array.size and isinstance(value, list | tuple | range):
-            array = array.astype(if_empty)
+    """Like `as_any_array`, for numbers."""
+    array = as_any_array(value, name, if_empty)
     if not is_supported(array.dtype):
-        found = (
-            f"dtype {array.dtype}" if hasattr(value, "dtype") else f"a {type(value).__name__} of dtype {array.dtype}"
-        )
-        raise TypeError(f"{name} must hold bools, integers, floats or complex numbers of up to 64 bits, not {found}")
+        raise TypeError(f"{name} must hold bools, integers, floats or complex numbers, not {describe(value, array)}")
     return array
 
 
-def _as_ndarray(value: Any, name: str) -> NDArray[Any]:
+def as_any_array(value: Any, name: str, if_empty: DType | None = None) -> Array:
+    """Return an ndarray, or a view of a device array, without copying one. An empty list has the type `if_empty`."""
+    if type(value) is np.ndarray:
+        return value
+    if hasattr(value, "__cuda_array_interface__"):
+        from segred.cuda._arrays import view_of
+
+        return view_of(value, name)
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} cannot be read as an array: {error}") from None
-    if masked := sys.modules.get("numpy.ma"):  # none exists before that import, which is slow
-        rows = value if array.ndim > 1 and isinstance(value, list | tuple) else [value]
-        if any(isinstance(row, masked.MaskedArray) for row in rows):
-            raise TypeError(f"{name} is a masked array, whose mask would be lost; use its filled() method")
+    if _holds_a_mask(value, array.ndim):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost; use its filled() method")
+    if if_empty is not None and not array.size and isinstance(value, list | tuple | range):
+        return array.astype(if_empty)
     return array
+
+
+def describe(value: Any, array: Array) -> str:
+    if getattr(value, "dtype", None) is array.dtype or not on_host(array):
+        return str(array.dtype)
+    return f"{array.dtype}, which is how NumPy reads this {type(value).__name__}"
+
+
+def _holds_a_mask(value: Any, depth: int) -> bool:
+    if masked := sys.modules.get("numpy.ma"):  # none exists before that import, which is slow
+        items = [value]
+        for _ in range(depth + 1):
+            kinds = set(map(type, items))
+            if any(issubclass(kind, masked.MaskedArray) for kind in kinds):
+                return True
+            if not any(issubclass(kind, list | tuple) for kind in kinds):
+                break
+            items = list(itertools.chain.from_iterable(item for item in items if isinstance(item, list | tuple)))
+    return False
 
 
 def on_host(array: Array) -> bool:

@@ -28,6 +28,11 @@ class Fold(NamedTuple):
     accumulator: DType
     out: DType
 
+    @property
+    def has_exact_identity(self) -> bool:
+        """Whether a total may meet the identity again. Multiplying by 1 + 0j changes infinities and signed zeros."""
+        return self.combine != "multiply" or self.accumulator.kind != "c"
+
 
 class Ending(NamedTuple):
     """What turns a segment's fold into its result."""
@@ -107,7 +112,7 @@ class Backend(Protocol):
         """Return integers as contiguous int32 or int64. Those too large become the largest int64."""
 
     def panels(self, array: Array, shape: tuple[int, int, int]) -> Array:
-        """Return `array` reshaped, in native byte order, and laid out for `Terms`."""
+        """Return `array` reshaped to be the data of `Terms`, if possible as a view."""
 
     def element(self, array: Array, position: Shape) -> int:
         """Read one integer."""

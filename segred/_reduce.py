@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from segred import _arguments, _reductions
 from segred._determinism import as_flag, is_deterministic
 from segred._devices import as_array, backend_for
-from segred._dtypes import native
+from segred._dtypes import LARGEST_INT, native
 from segred._engine import Array, Backend, Grouping, Ids, segment_count
 from segred._reductions import Layout, Reduction
 from segred._segments import Segments, require_count
@@ -78,14 +78,16 @@ def reduce_segments(
 
 
 def _compute(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Grouping, checks: Checks) -> Array:
-    fold, segments = reduction.fold, segment_count(by)
+    segments, out_type = segment_count(by), reduction.fold.out
     shape = (*layout.before, segments, *layout.after)
     size = math.prod(shape)
     if size:
-        totals_bytes = 0 if fold.accumulator == fold.out else size * fold.accumulator.itemsize
-        _arguments.require_room(backend, segments, size * fold.out.itemsize, totals_bytes)
+        scratch = size * _reductions.scratch_per_result(reduction, layout)
+        _arguments.require_room(backend, segments, size * out_type.itemsize, scratch)
         out = _reductions.reduce(backend, reduction, layout, by)
+    elif math.prod(filter(None, shape)) * out_type.itemsize > LARGEST_INT:
+        raise ValueError(f"a result of shape {shape} is too large to describe; check num_segments and the largest id")
     else:
-        out = backend.empty(shape, fold.out)
+        out = backend.empty(shape, out_type)
     checks.finish(kernels_ran=size > 0)
     return backend.export(out, shape)

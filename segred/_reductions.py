@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segred._arguments import fill_bits
-from segred._dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, finite_range, is_integral, widened
+from segred._dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, finite_range, is_integral, native, widened
 from segred._engine import BY_COUNT, BY_ROOT, UNSCALED, Array, Backend, Ending, Fold, Grouping, Ids, Shape, Terms
 
 _COMBINE = {"sum": "add", "mean": "add", "sqrt_n": "add", "prod": "multiply", "min": "min", "max": "max"}
@@ -53,20 +53,35 @@ class Layout(NamedTuple):
     after: Shape
 
 
+def _is_one_fold(reduction: Reduction, layout: Layout) -> bool:
+    """The others are quotients of two folds: weighted means, and those of integers."""
+    fold, ending = reduction
+    return ending.scaling == UNSCALED or (layout.weights is None and not is_integral(fold.accumulator))
+
+
+def scratch_per_result(reduction: Reduction, layout: Layout) -> int:
+    """Return the most bytes of totals, estimates and divisors that stand behind one element of the result."""
+    accumulator = reduction.fold.accumulator
+    if not _is_one_fold(reduction, layout):
+        return (2 + is_integral(accumulator)) * accumulator.itemsize
+    return 0 if accumulator == reduction.fold.out else accumulator.itemsize
+
+
 def reduce(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Grouping) -> Array:
     """Return the (panels, segments, width) results."""
     (fold, ending), count = reduction, math.prod(layout.along)
     rows = count if layout.indices is None else layout.data.shape[0]
     data = backend.panels(layout.data, (math.prod(layout.before), rows, math.prod(layout.after)))
     terms = _terms(data, layout.indices, count, _weights(backend, layout, fold.accumulator))
-    if ending.scaling == UNSCALED or (layout.weights is None and not is_integral(fold.accumulator)):
+    if _is_one_fold(reduction, layout):
         return backend.fold(fold, terms, by, ending)
 
-    # What remains are the quotients of two folds: weighted means, and those of integers.
     by = backend.for_several_folds(by) if isinstance(by, Ids) else by
 
     def total(terms: Terms, accumulator: DType) -> Array:
-        return backend.fold(Fold("add", terms.data.dtype, accumulator, accumulator), terms, by, Ending(), keep=False)
+        return backend.fold(
+            Fold("add", native(terms.data.dtype), accumulator, accumulator), terms, by, Ending(), keep=False
+        )
 
     weights, estimates = terms.weights, None
     if is_integral(fold.accumulator) and (weights is not None or fold.data.itemsize == 8):

@@ -36,9 +36,13 @@ ERRORS = [
     (SPARSE, (np.array(1.0), IDS, IDS), {}, ValueError, "data must have at least one axis"),
     (SUM, (ONES, IDS[:3]), {}, ValueError, r"segment_ids has shape \(3,\).*\(4, 2\)"),
     (SUM, (ONES, np.zeros((4, 2), np.int32)), {}, ValueError, "segment_ids must be 1-D"),
-    (SUM, (ONES, IDS.astype(float)), {}, TypeError, "segment_ids must be integers, not float64"),
-    (SUM, (ONES, IDS > 0), {}, TypeError, "segment_ids must be integers, not bool"),
-    (SUM, (ONES, None), {}, TypeError, "segment_ids must hold"),
+    (SUM, (ONES, IDS.astype(float)), {}, TypeError, "segment_ids must be integers of up to 64 bits, not float64$"),
+    (SUM, (ONES, IDS > 0), {}, TypeError, "segment_ids must be integers .*, not bool"),
+    (SUM, (ONES, None), {}, TypeError, "segment_ids must be integers.* NoneType"),
+    (SUM, (ONES, [0, 1, 1, 2**63]), {}, TypeError, "float64, which is how NumPy reads this list"),
+    (SUM, (ONES[:, :0], IDS, 2**62), {}, ValueError, r"shape \(4611686018427387904, 0\) is too large"),
+    (UNSORTED, (ONES, OVER), {"validate": False}, MemoryError, "9223372036854775807 segments"),
+    ("segment_mean", (IDS, IDS, 2**50), {"weights": IDS}, MemoryError, f"need {36 * 2**50:,} bytes"),
     (SUM, (ONES, [[0], [0, 1]]), {}, ValueError, "segment_ids cannot be read as an array"),
     (SUM, (ONES, IDS, -1), {}, ValueError, "num_segments must be from 0"),
     (SUM, (ONES, IDS, 3.0), {}, TypeError, "num_segments must be an integer"),
@@ -73,10 +77,12 @@ def test_errors(device, deterministic, function, args, kwargs, error, message):
         {1, 2},
         np.array([1, 2], "m8[s]"),
         np.ma.array([1, 2]),
-        [np.ma.array([1]), np.ma.array([2])],
+        [[np.ma.array([1])], [np.ma.array([2])]],
+        [1.0, np.ma.masked],
     ],
     ids=repr,
 )
+@pytest.mark.filterwarnings("ignore:.*masked element")
 def test_data_that_is_not_plain_numbers(data):
     with pytest.raises(TypeError, match=r"^data"):
         segred.segment_sum(data, [0, 0])

@@ -67,6 +67,20 @@ def test_byte_swapped_complex_and_broadcast_data(device, rng):
     assert_same_bits(device.call("segment_sum", placed(device, same), ids), reduce("sum", same, ids, 2))
 
 
+@pytest.mark.parametrize("layout", ["fortran", "every other column", "byte-swapped"])
+def test_a_few_rows_of_an_untidy_table(rng, layout):
+    table, indices, ids = wild(rng, (50, 2)), np.int32([49, 3, 50, -1, 3]), np.int32([0, 0, 0, 1, 1])
+    got = segred.sparse_segment_sum(LAYOUTS[layout](table), indices, ids, validate=False)
+    assert_same_bits(got, np.stack([table[49] + table[3], table[3]]))
+
+
+def test_panels_that_share_a_thread(rng, monkeypatch):
+    monkeypatch.setenv("SEGRED_NUM_THREADS", "3")
+    ids = ids_of_lengths([66_000, 0, 256, 300, 7], rng)
+    data = wild(rng, (7, len(ids)))
+    assert_same_bits(segred.unsorted_segment_mean(data, ids, axis=1), reduce("mean", data.T, ids, 5).T)
+
+
 def test_many_axes_that_do_not_merge(device, rng):
     data, ids = wild(rng, (2, 3, 2, 2, 2, 2, 2, 3)).T, np.int32([0, 0, 1])
     assert_same_bits(device.call("segment_sum", placed(device, data), ids), reduce("sum", data, ids, 2))
@@ -121,12 +135,15 @@ def test_a_result_never_aliases_the_data():
     assert not np.shares_memory(segred.segment_sum(data, [0, 1, 2]), data)
 
 
-def test_more_than_two_billion_elements():
-    table = np.zeros((2**25 + 1, 64), np.int8)  # never touched, so never resident
+def test_a_table_of_more_than_two_billion_elements(device, deterministic):
+    table = np.zeros((2**25 + 1, 64), np.int8)
     table[-1] = 3
-    assert (segred.sparse_segment_sum(table, np.int32([2**25, 0, 2**25]), [0, 0, 0]) == 6).all()
+    got = device.call("sparse_segment_sum", table, np.int32([2**25, 0, 2**25]), [0, 0, 0], deterministic=deterministic)
+    assert (got == 6).all()
+
+
+def test_more_than_two_billion_terms():
     ones = np.broadcast_to(np.int8(1), (2**16, 2**15 + 64))
-    ones = np.lib.stride_tricks.as_strided(ones[0].copy(), ones.shape, (0, 1))
     assert (segred.segment_sum(ones, ids_of_lengths([2**16 - 3, 3])) == [[-3], [3]]).all()
 
 

@@ -3,6 +3,7 @@
 import doctest
 import os
 import platform
+import signal
 import subprocess
 import sys
 import textwrap
@@ -98,6 +99,39 @@ def test_a_forked_child_has_threads_of_its_own():
         os.wait()
     """
     assert python(LARGE_CALL, child).split() == ["True", "True"]
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
+def test_calls_work_after_many_interrupts():
+    interrupts = """
+        import random, signal
+        random.seed(0)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(1500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-3))
+                for _ in range(100):
+                    call()
+            except KeyboardInterrupt:
+                pass
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(call() == first)
+    """
+    assert python(LARGE_CALL, interrupts).split() == ["True"]
+
+
+def test_ids_that_change_during_a_call_crash_nothing():
+    race = """
+        import threading
+        versions = np.zeros_like(ids), np.full_like(ids, 998), ids.copy()
+        def refill():
+            while True:
+                for version in versions:
+                    ids[:] = version
+        threading.Thread(target=refill, daemon=True).start()
+        print({segred.unsorted_segment_sum(rows, ids, 999).shape[0] for rows in [data, data[:, :16]] * 100})
+    """
+    assert python(LARGE_CALL, race).split() == ["{999}"]
 
 
 def test_a_call_while_the_interpreter_exits():

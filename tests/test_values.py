@@ -107,12 +107,16 @@ def test_complex_weights(run):
         np.testing.assert_allclose(got, [*(totals / divisors), 0], rtol=1e-14)
 
 
+def test_a_complex_product_meets_the_identity_once(run):
+    assert_same_bits(run("prod", [[inf]], np.complex64).view(np.float32), np.float32([inf, nan]))
+
+
 def test_a_complex_mean_divides_each_part(run):
     assert_same_bits(run("mean", [[complex(inf, 1), 2j]], np.complex64), np.complex64([complex(inf, 1.5)]))
 
 
 @pytest.mark.parametrize(
-    ("dtype", "fill"), [(np.float32, -inf), (bfloat16, 2.5), (np.int8, -7), (np.uint64, 2**64 - 1)]
+    ("dtype", "fill"), [(np.float32, -inf), (np.float64, 2**70), (bfloat16, 2.5), (np.int8, -7), (np.uint64, 2**64 - 1)]
 )
 def test_fill_value_is_only_for_empty_segments(run, dtype, fill):
     assert_same_bits(run("min", [[], [9, 8], []], dtype, fill_value=fill), np.array([fill, 8, fill], dtype))

@@ -6,7 +6,7 @@ import numpy as np
 
 from segred._dtypes import FLOAT16, FLOAT32, INT64, LARGEST_INT, UINT64, DType, id_type, native
 from segred._engine import Array, Ending, Fold, Grouping, Ids, Shape, Survey, Terms, segment_count
-from segred.cpu import _divide, _fold, _group, _memory, _scatter, _stream
+from segred.cpu import _divide, _fold, _group, _layout, _memory, _scatter, _stream
 from segred.cpu._intrinsics import converts_float16
 
 T = TypeVar("T")
@@ -50,13 +50,7 @@ class CpuBackend:
         return self.contiguous(array, id_type(array.dtype), array.shape)
 
     def panels(self, array: Array, shape: tuple[int, int, int]) -> Array:
-        if array.dtype.isnative and array.flags.aligned:
-            array = array.reshape(shape)
-            size, (panel_stride, row_stride, column_stride) = array.itemsize, array.strides
-            usable = column_stride == size or shape[2] == 1 or (shape[0] == 1 and row_stride == size)
-            if usable and not column_stride % size and not panel_stride % size and not row_stride % size:
-                return array
-        return array.astype(native(array.dtype), order="C").reshape(shape)
+        return array.reshape(shape)
 
     def element(self, array: Array, position: Shape) -> int:
         return int(array[position])
@@ -88,8 +82,10 @@ class CpuBackend:
     def fold(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending, keep: bool = True) -> Array:
         if fold.data == FLOAT16 and not converts_float16():
             return self._fold_as_float32(fold, terms, by, ending)
-        if terms.width > 1 and terms.count and terms.data.strides[2] != fold.data.itemsize:
-            return self._fold_by_column(fold, terms, by, ending)
+        if not _layout.is_readable(terms):
+            if columns := _layout.as_columns(terms):
+                return np.ascontiguousarray(self.fold(fold, columns, by, ending).T)
+            terms = _layout.copied(terms, fold.data)
         out = _memory.empty((terms.panels, segment_count(by), terms.width), fold.out)
         if isinstance(by, Ids) and not by.ascending:
             self._fold_unsorted(fold, terms, by, ending, out)
@@ -105,16 +101,8 @@ class CpuBackend:
         if not (_stream.suits(fold, terms) and _stream.stream(fold, terms, ids, counts, ending, out)):
             _fold.fold_groups(fold, terms, _group.sort(ids, counts), ending, out)
 
-    def _fold_by_column(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending) -> Array:
-        """Fold data in Fortran order where it lies, with each column as a panel."""
-        if terms.weight_groups > 1:
-            return self.fold(fold, _in_c_order(terms, fold.data), by, ending)
-        stride = terms.data.strides[2] // fold.data.itemsize
-        columns = terms._replace(data=terms.data.T, panels=terms.width, width=1, panel_stride=stride)
-        return np.ascontiguousarray(self.fold(fold, columns, by, ending).T)
-
     def _fold_as_float32(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending) -> Array:
-        terms = _in_c_order(terms, FLOAT32)
+        terms = _layout.copied(terms, FLOAT32)
         fill = np.uint16(ending.fill).view(FLOAT16).astype(FLOAT32).view(np.uint32)
         out = self.fold(fold._replace(data=FLOAT32, out=FLOAT32), terms, by, ending._replace(fill=int(fill)))
         return self.contiguous(out, fold.out, out.shape)
@@ -123,11 +111,6 @@ class CpuBackend:
         result = np.empty(totals.shape, FLOAT32 if out == FLOAT16 and not converts_float16() else out)
         _divide.divide(result, totals, estimates, divisors, scaling)
         return self.contiguous(result, out, result.shape)
-
-
-def _in_c_order(terms: Terms, dtype: DType) -> Terms:
-    data = terms.data.astype(dtype, order="C")
-    return terms._replace(data=data, panel_stride=terms.data_rows * terms.width, row_stride=terms.width)
 
 
 def _survey(ids: Ids) -> Survey:
@@ -146,4 +129,4 @@ def _survey(ids: Ids) -> Survey:
         if ids.ascending:
             faults[1:] |= values[1:] < values[:-1]
         first_fault = int(faults.argmax())
-    return Survey(max(largest, -1), ascending, first_fault)
+    return Survey(min(max(largest, -1), LARGEST_INT - 1), ascending, first_fault)

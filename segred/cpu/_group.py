@@ -78,7 +78,7 @@ def count(ids: Ids, work: int = 0) -> tuple[Counts, bool]:
 def sort(ids: Ids, counts: Counts) -> Grouping:
     """Group the ids, using up their counts."""
     position = counts.table.dtype
-    offsets, order = np.empty(ids.bound + 1, position), np.empty(ids.count, position)
+    offsets, order = np.empty(ids.bound + 1, position), np.zeros(ids.count, position)
     compiled = _counting_sort_kernel(ids.values.dtype, position)
     compiled(0, counts.chunks, _SCAN, ids, counts, offsets, order)
     _threads.run(compiled, counts.chunks, counts.chunks, _PLACE, ids, counts, offsets, order)
@@ -118,7 +118,8 @@ def _counting_sort_kernel(id_type: DType, position: DType) -> Function:
                 if uint64(key) < uint64(bound):
                     place = counters[mine + key]
                     counters[mine + key] = place + 1
-                    order[place] = i
+                    if uint64(place) < uint64(ids.count):  # always, unless another thread is changing the ids
+                        order[place] = i
         return faulty
 
     return counting_sort

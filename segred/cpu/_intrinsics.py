@@ -69,6 +69,12 @@ def prefetch(target: Target, memory: Memory, byte: Lanes) -> None:
     _call(target.builder, "llvm.prefetch.p0", ir.VoidType(), memory.address(byte, UINT8), I32(0), I32(3), I32(1))
 
 
+@intrinsic
+def advance(context: Any, pointer: types.CPointer, elements: types.Integer) -> Any:
+    """Return ``pointer + elements``."""
+    return pointer(pointer, types.int64), lambda context, builder, signature, values: builder.gep(values[0], values[1:])
+
+
 @CPU.bind(types.int64)
 def distance(target: Target, origin: Memory, other: Memory) -> ir.Value:
     """Return how many bytes one pointer lies past another."""

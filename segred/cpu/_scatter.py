@@ -1,70 +1,74 @@
 """Folds narrow rows with unsorted ids in input order, since sorting them would take longer than the fold.
 
-Each segment has a running total and a one-byte count. When the count wraps, the total is a finished run, and it
-moves to the segment's ladder: one running total for each further level of the tree.
+Each segment has a record of its running total and its count, side by side in one cache line. When the count shows
+that a run is full, the total moves to the segment's ladder: one running total for each further level of the tree.
+
+A panel takes one thread. Threads that each pick out their own segments' rows spend more on picking than they save.
 """
 
 import functools
 from typing import NamedTuple
 
 import numpy as np
-from numba import int64, uint8, uint64
+from numba import int64, uint64
 
 from segred._codegen.binding import Function, name_variant
 from segred._codegen.toolkits import Variant, fold_toolkit, stretch_of, variant_for
-from segred._dtypes import INT64, UINT8, DType, position_type
+from segred._dtypes import UINT8, DType, position_type
 from segred._engine import RUN, Array, Ending, Fold, Ids, Pointer, Terms
-from segred.cpu import _threads
-from segred.cpu._intrinsics import CPU, add_and_fetch, keep_subnormals, prefetch, restore_modes, share
+from segred.cpu import _memory, _threads
+from segred.cpu._intrinsics import CACHE_LINE, CPU, advance, keep_subnormals, prefetch, restore_modes, share
 from segred.cpu._jit import kernel
 
 _WIDEST_BYTES = 32
-_CACHED_BYTES = 1 << 19  # totals that stay in a core's own cache
 _IDS_AHEAD = 32
 _WORK_PER_ROW = 16
 
 
-class _State(NamedTuple):
-    totals: Pointer  # (panels, segments, width)
-    counts: Pointer  # (panels, segments): terms in the unfinished run
-    ladder_of: Pointer  # (panels, segments): 1 + the number of the segment's ladder, or 0
-    ladders: Pointer  # (ladders, levels, width)
-    finished_runs: Pointer  # (ladders,), and last the number of ladders in use
+class _Scratch(NamedTuple):
+    """Each task's records and ladders, which serve its panels in turn."""
+
+    totals: Pointer  # (tasks, records)
+    counts: Pointer  # the same records
+    ladder_of: Pointer  # (tasks, records), for segments that have filled a run
+    ladders: Pointer  # (tasks, ladder_count, levels, width)
+    records: int
     ladder_count: int
     levels: int
 
 
 def suits(fold: Fold, terms: Terms) -> bool:
-    # A segment of exactly one run passes through its ladder, and multiplying by 1 + 0j can change a value.
-    exact_identity = fold.combine != "multiply" or fold.accumulator.kind != "c"
-    return (
-        terms.width * fold.accumulator.itemsize <= _WIDEST_BYTES and stretch_of(terms) == terms.width and exact_identity
-    )
+    # A segment of exactly one run passes through its ladder, so it meets the identity twice.
+    narrow = terms.width * fold.accumulator.itemsize <= _WIDEST_BYTES
+    return narrow and stretch_of(terms) == terms.width and fold.has_exact_identity
+
+
+def _record_bytes(fold: Fold, width: int, position: DType) -> int:
+    unit = max(fold.accumulator.itemsize, position.itemsize)
+    return -(-(width * fold.accumulator.itemsize + position.itemsize) // unit) * unit
 
 
 def scatter(fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> bool:
     """Fill `out`, and tell whether any id broke its rule."""
-    cells, row_bytes = terms.panels * ids.bound, terms.width * fold.accumulator.itemsize
-    ladders, levels = min(cells, terms.panels * (terms.count // RUN)), max(1, (terms.count.bit_length() - 1) // 8)
-    state = _State(
-        out if fold.out == fold.accumulator else np.empty(out.size, fold.accumulator),
-        np.zeros(cells, UINT8),
-        np.zeros(cells, position_type(ladders)),
-        np.empty(ladders * levels * terms.width, fold.accumulator),
-        np.zeros(ladders + 1, INT64),
-        ladders,
-        levels,
-    )
-    cached = ids.bound * (row_bytes + 1) <= _CACHED_BYTES
-    compiled = _scatter_kernel(variant_for(fold, terms, terms.width), ids.values.dtype, state.ladder_of.dtype, cached)
-    threads = _threads.thread_count(terms.panels * (terms.count + ids.bound) * (row_bytes + _WORK_PER_ROW))
-    return _threads.run(compiled, min(terms.panels, 4 * threads), threads, terms, ids, ending, out, state)
+    position = position_type(ids.count)
+    record_bytes = _record_bytes(fold, terms.width, position)
+    tasks = min(terms.panels, _threads.thread_count(terms.panels * (ids.count + ids.bound) * _WORK_PER_ROW))
+    records, ladder_count, levels = ids.bound + CACHE_LINE // 4, min(ids.bound, ids.count // RUN), 1
+    while RUN ** (levels + 1) < ids.count:
+        levels += 1
+    table = _memory.empty((tasks * records * record_bytes,), UINT8)
+    ladder_of = np.empty(tasks * records, position) if ladder_count else None
+    ladders = np.empty(tasks * ladder_count * levels * terms.width, fold.accumulator) if ladder_count else None
+    scratch = _Scratch(table, table, ladder_of, ladders, records, ladder_count, levels)
+    compiled = _scatter_kernel(variant_for(fold, terms, terms.width), ids.values.dtype, position)
+    return _threads.run(compiled, tasks, tasks, terms, ids, ending, out, scratch)
 
 
 @functools.cache
-def _scatter_kernel(variant: Variant, id_type: DType, ladder_type: DType, cached: bool) -> Function:
+def _scatter_kernel(variant: Variant, id_type: DType, position: DType) -> Function:
     ops, width = fold_toolkit(CPU, variant), variant.lanes
-    row_bytes = width * variant.fold.accumulator.itemsize
+    row_bytes, record_bytes = width * variant.fold.accumulator.itemsize, _record_bytes(variant.fold, width, position)
+    total_step, count_step = record_bytes // variant.fold.accumulator.itemsize, record_bytes // position.itemsize
 
     def push(ladders: Pointer, rung: int, index: int, value: Pointer) -> None:
         """Add term number `index` of a level. If that begins a new run, the old one climbs."""
@@ -78,46 +82,52 @@ def _scatter_kernel(variant: Variant, id_type: DType, ladder_type: DType, cached
     name_variant(push, variant)
     push = CPU.function(push)
 
-    @kernel((variant, cached), values=id_type, ladder_of=ladder_type, finished_runs=INT64)
-    def scatter(task: int, tasks: int, terms: Terms, ids: Ids, ending: Ending, out: Pointer, state: _State) -> int:
+    @kernel(variant, values=id_type, counts=position, ladder_of=position)
+    def scatter_rows(
+        task: int, tasks: int, terms: Terms, ids: Ids, ending: Ending, out: Pointer, mine: _Scratch
+    ) -> int:
         modes = keep_subnormals()
-        totals, counts, ladder_of, ladders, finished_runs, ladder_count, levels = state
-        values, bound, faulty = ids.values, ids.bound, False
+        first, values, bound, faulty = task * mine.records, ids.values, ids.bound, False
+        # A record ends with its count.
+        totals, counts = advance(mine.totals, first * record_bytes), advance(mine.counts, (first + 1) * count_step - 1)
+        ladder_of = advance(mine.ladder_of, first)
+        ladders = advance(mine.ladders, task * mine.ladder_count * mine.levels * row_bytes)
         for panel in range(share(terms.panels, task, tasks), share(terms.panels, task + 1, tasks)):
-            first = panel * bound
-            for cell in range(first, first + bound):
-                ops.store(totals, cell * width, ops.identity())
+            for segment in range(bound):
+                ops.store(totals, segment * total_step, ops.identity())
+                counts[segment * count_step] = 0
 
-            for i in range(ids.count):
-                if not cached and i + _IDS_AHEAD < ids.count:
-                    cell = first + values[i + _IDS_AHEAD]
-                    prefetch(totals, cell * row_bytes)
-                    prefetch(counts, cell)
-                key = int64(values[i])
-                if uint64(key) >= uint64(bound):
-                    faulty |= key >= 0
-                    continue
-                cell = first + key
-                total = ops.combine(ops.load(totals, cell * width), ops.term(terms, panel, i, 0, 0))
-                count = uint8(counts[cell] + 1)
-                counts[cell] = count
-                if count == 0:
-                    if not ladder_of[cell]:
-                        ladder_of[cell] = add_and_fetch(finished_runs, ladder_count, 1)
-                    ladder = ladder_of[cell] - 1
-                    push(ladders, ladder * levels * width, finished_runs[ladder], total)
-                    finished_runs[ladder] += 1
-                    total = ops.identity()
-                ops.store(totals, cell * width, total)
+            i, free_ladder, last_ahead = 0, 0, ids.count - _IDS_AHEAD
+            while i < ids.count:
+                # Rare events leave this loop, so that all it needs stays in registers.
+                key = count = 0
+                while i < ids.count:
+                    if i < last_ahead:
+                        prefetch(totals, values[i + _IDS_AHEAD] * record_bytes)
+                    key, i = int64(values[i]), i + 1
+                    if uint64(key) < uint64(bound):
+                        total = ops.combine(ops.load(totals, key * total_step), ops.term(terms, panel, i - 1, 0, 0))
+                        ops.store(totals, key * total_step, total)
+                        count = counts[key * count_step] + 1
+                        counts[key * count_step] = count
+                        if count % RUN == 0:
+                            break
+                    elif key >= 0:
+                        break
+                if key >= bound:
+                    faulty = True
+                elif key >= 0 and count % RUN == 0:
+                    if count == RUN:
+                        ladder_of[key], free_ladder = free_ladder, free_ladder + 1
+                    rung = ladder_of[key] * mine.levels * width
+                    push(ladders, rung, count // RUN - 1, ops.load(totals, key * total_step))
+                    ops.store(totals, key * total_step, ops.identity())
 
-            for cell in range(first, first + bound):
-                total, length = ops.load(totals, cell * width), int64(counts[cell])
-                if ladder_of[cell]:
-                    ladder = ladder_of[cell] - 1
-                    rung, level = ladder * levels * width, finished_runs[ladder]
-                    pending = length > 0
-                    length += level * RUN
-                    level += pending
+            for segment in range(bound):
+                total, length = ops.load(totals, segment * total_step), int64(counts[segment * count_step])
+                if length >= RUN:
+                    rung = ladder_of[segment] * mine.levels * width
+                    level, pending = (length + RUN - 1) // RUN, length % RUN > 0
                     while True:
                         if pending:
                             push(ladders, rung, level - 1, total)
@@ -125,8 +135,8 @@ def _scatter_kernel(variant: Variant, id_type: DType, ladder_type: DType, cached
                         if level <= RUN:
                             break
                         rung, level, pending = rung + width, (level + RUN - 1) // RUN, True
-                ops.finish(out, cell * width, total, length, ending)
+                ops.finish(out, (panel * bound + segment) * width, total, length, ending)
         restore_modes(modes)
         return faulty
 
-    return scatter
+    return scatter_rows

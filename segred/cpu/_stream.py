@@ -83,7 +83,7 @@ def stream(fold: Fold, terms: Terms, ids: Ids, counts: Counts, ending: Ending, o
     totals = out if fold.out == fold.accumulator else _memory.empty(out.shape, fold.accumulator)
     partials = _memory.empty((long_cells + 2 * chunks + 2, terms.width), fold.accumulator)
     partials[long_cells:] = rules.identity(fold)
-    queue = np.empty((put_off + CACHE_LINE * chunks, 2), position)
+    queue = np.zeros((put_off + CACHE_LINE * chunks, 2), position)
     arguments = terms, ids, counts, plan, _Cells(totals, partials, ids.bound + long_cells, queue, put_off), ending, out
 
     lanes = CACHE_LINE // fold.accumulator.itemsize
@@ -178,6 +178,7 @@ def _stream_kernel(variant: Variant, lines: int, rest: int, id_type: DType, posi
         gap = distance(totals, cells.partials) // total_bytes - bound * width
         if step == _STREAM:
             mine, stop = task * counts.stride, share(ids.count, task + 1, tasks)
+            spare_pair = cells.spare_pair + task * CACHE_LINE
             identity, waste = cells.spare * width + gap, (cells.spare + 2 * task + 2) * width + gap
             for i in range(share(ids.count, task, tasks), stop):
                 key = int64(values[i])
@@ -186,11 +187,12 @@ def _stream_kernel(variant: Variant, lines: int, rest: int, id_type: DType, posi
                 cursor = int64(cursors[mine + key])
                 waits = cursor >> 63
                 place = cursor ^ waits
-                cell, rank = place // RUN, place % RUN
+                # The clamps matter only if another thread has changed the ids since they were counted.
+                cell, rank = clamp(place // RUN, 0, cells.spare), place % RUN
                 cursors[mine + key] = (place + 1) ^ _if_negative(rank - (RUN - 1), waits, 0)
 
                 owner = task * plan.queue_stride + (key // _OWNED_TOGETHER & (plan.owners - 1))
-                pair = 2 * _if_negative(waits, queue_ends[owner], cells.spare_pair + task * CACHE_LINE)
+                pair = 2 * _if_negative(waits, clamp(queue_ends[owner], 0, spare_pair), spare_pair)
                 queue[pair], queue[pair + 1] = i, cell
                 queue_ends[owner] -= waits
 
@@ -201,7 +203,7 @@ def _stream_kernel(variant: Variant, lines: int, rest: int, id_type: DType, posi
                 add_row(terms, i, totals, source, at, i + 2 * _ROWS_AHEAD, next_key * width)
         else:
             owner = (counts.chunks - 1) * plan.queue_stride + task
-            stop = queue_ends[owner]
+            stop = clamp(queue_ends[owner], 0, cells.spare_pair)
             for i in range(queue_ends[owner - 1] if task else 0, stop):
                 ahead = i + _ROWS_AHEAD if i + _ROWS_AHEAD < stop else i
                 next_item, cell = int64(queue[2 * ahead]), int64(queue[2 * i + 1])

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import os
 import queue
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 # Work is counted in bytes of memory traffic, or their worth in time.
 _WORK_PER_THREAD = 1 << 20  # less is done sooner than a thread wakes
@@ -27,12 +27,28 @@ def _usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    # It starts a thread only when none is idle, so this is a ceiling and not a cost.
-    return ThreadPoolExecutor(1024, thread_name_prefix="segred")
+class _Pool:
+    """Ctrl-C can leave a ThreadPoolExecutor's lock held for good. Callers of this pool take no lock."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._threads = 0
+
+    def offer(self, job: Callable[[], None], helpers: int) -> None:
+        # No thread starts while the interpreter shuts down. The caller then does more of the tasks.
+        with contextlib.suppress(RuntimeError):
+            while self._threads < helpers:
+                threading.Thread(target=self._serve, name="segred", daemon=True).start()
+                self._threads += 1
+        for _ in range(min(helpers, self._threads)):
+            self._jobs.put(job)
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get()()
 
 
+_pool = functools.cache(_Pool)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
@@ -60,10 +76,7 @@ def run(kernel: Callable[..., int], tasks: int, threads: int, *arguments: object
                 outcomes.put(error)
 
     try:
-        # No thread starts while the interpreter shuts down. The caller then does every task.
-        with contextlib.suppress(RuntimeError):
-            for _ in range(min(threads, tasks) - 1):
-                _pool().submit(work)
+        _pool().offer(work, min(threads, tasks) - 1)
         work()
         results = [outcomes.get() for _ in range(tasks)]
     finally:

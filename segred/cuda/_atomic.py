@@ -33,10 +33,6 @@ class _Totals(NamedTuple):
     report: Pointer
 
 
-def exists(fold: Fold) -> bool:
-    return fold.combine != "multiply" or fold.accumulator.itemsize <= 8  # the widest compare-and-swap
-
-
 def _total_type(fold: Fold) -> DType:
     accumulator = fold.accumulator
     return accumulator if accumulator.itemsize >= 4 else np.dtype(f"{accumulator.kind}4")

@@ -109,7 +109,7 @@ class CudaBackend:
 
     def fold(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending, keep: bool = True) -> Array:
         if isinstance(by, Ids):
-            if not self._deterministic and _atomic.exists(fold):
+            if not self._deterministic and fold.has_exact_identity:
                 return _atomic.fold_atomically(self._queue, fold, terms, by, ending, self._report, keep)
             if not by.ascending and _is_scalars(terms):
                 # Sorting the values themselves spares a sector's worth of traffic for each.

@@ -79,6 +79,8 @@ def device_number(address: int) -> int | None:
     status, number = driver.cuPointerGetAttribute(
         driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
     )
+    if status == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise RuntimeError("CUDA cannot be used in a child forked after its parent used it; start it with 'spawn'")
     return None if status else int(number)
 
 

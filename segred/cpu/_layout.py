@@ -1,0 +1,40 @@
+"""Brings terms of any layout to the one that kernels read, copying no more of the data than it must."""
+
+import numpy as np
+
+from segred._dtypes import DType
+from segred._engine import Terms
+
+
+def _is_plain(terms: Terms) -> bool:
+    data = terms.data
+    (panel_stride, row_stride, column_stride), size = data.strides, data.itemsize
+    return bool(data.dtype.isnative and data.flags.aligned and not (panel_stride | row_stride | column_stride) % size)
+
+
+def is_readable(terms: Terms) -> bool:
+    return (terms.width == 1 or not terms.data.size or terms.data.strides[2] == terms.data.itemsize) and _is_plain(
+        terms
+    )
+
+
+def as_columns(terms: Terms) -> Terms | None:
+    """If the terms are in Fortran order, return them where they lie, with each column as a panel."""
+    if terms.panels == terms.weight_groups == terms.row_stride == 1 and _is_plain(terms):
+        stride = terms.data.strides[2] // terms.data.itemsize
+        return terms._replace(data=terms.data.T, panels=terms.width, width=1, panel_stride=stride)
+    return None
+
+
+def copied(terms: Terms, dtype: DType) -> Terms:
+    """Return readable terms of `dtype`. Rows that no index selects, and broadcast repeats, are not copied."""
+    data, indices = terms.data, terms.indices
+    if indices is not None and terms.count < terms.data_rows:
+        selects = (indices >= 0) & (indices < terms.data_rows)
+        data, indices = data[:, indices * selects], np.where(selects, np.arange(terms.count), -1)
+    distinct = data[tuple(slice(None if stride else 1) for stride in data.strides[:2])]
+    data = np.broadcast_to(distinct.astype(dtype, order="C"), data.shape)
+    panel_stride, row_stride = (stride // dtype.itemsize for stride in data.strides[:2])
+    return terms._replace(
+        data=data, indices=indices, data_rows=data.shape[1], panel_stride=panel_stride, row_stride=row_stride
+    )
