@@ -23,7 +23,7 @@ def unsorted_segment_sum(
             A row with a negative id is dropped, and an id of `num_segments` or more is an `IndexError`.
         num_segments: By default the largest id + 1.
         axis: The axis of `data` at which the ids' axes begin.
-        weights: Factors for the rows. Their shape is that of the ids, or the beginning of that of `data`.
+        weights: Factors for the rows. They have the ids' shape, or with another rank the beginning of `data`'s.
         deterministic: If true, a segment's bits depend only on its own rows and their order, on any device.
             The default comes from `deterministic_mode` or the environment.
         validate: If false, the ids' values go unchecked and rows with an id out of range are dropped.

@@ -6,7 +6,7 @@ import numpy as np
 
 from segred._dtypes import FLOAT16, FLOAT32, INT64, LARGEST_INT, UINT64, DType, id_type, native
 from segred._engine import Array, Ending, Fold, Grouping, Ids, Shape, Survey, Terms, segment_count
-from segred.cpu import _divide, _fold, _group, _layout, _memory, _scatter, _stream
+from segred.cpu import _divide, _fold, _group, _layout, _memory, _scatter, _stream, _survey
 from segred.cpu._intrinsics import converts_float16
 
 T = TypeVar("T")
@@ -56,10 +56,10 @@ class CpuBackend:
         return int(array[position])
 
     def survey(self, *ids: Ids) -> list[Survey]:
-        return [_survey(each) for each in ids]
+        return [_survey.survey(each) for each in ids]
 
     def screen(self, ids: Ids) -> None:
-        self._faulty |= _survey(ids).first_fault is not None
+        self._faulty |= _survey.survey(ids).first_fault is not None
 
     def saw_fault(self) -> bool:
         return self._faulty
@@ -111,22 +111,3 @@ class CpuBackend:
         result = np.empty(totals.shape, FLOAT32 if out == FLOAT16 and not converts_float16() else out)
         _divide.divide(result, totals, estimates, divisors, scaling)
         return self.contiguous(result, out, result.shape)
-
-
-def _survey(ids: Ids) -> Survey:
-    values = ids.values.reshape(-1)
-    if not ids.count:
-        return Survey(-1, True, None)
-    # The first few ids usually settle that they are not sorted.
-    ascending = not any((part[1:] < part[:-1]).any() for part in (values[:64], values))
-    largest = int(values[-1] if ascending else values.max())
-    negative = not ids.may_drop and (values[0] if ascending else values.min()) < 0
-    first_fault = None
-    if largest >= ids.bound or negative or (ids.ascending and not ascending):
-        faults = values >= ids.bound
-        if negative:
-            faults |= values < 0
-        if ids.ascending:
-            faults[1:] |= values[1:] < values[:-1]
-        first_fault = int(faults.argmax())
-    return Survey(min(max(largest, -1), LARGEST_INT - 1), ascending, first_fault)

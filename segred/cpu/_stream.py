@@ -15,14 +15,13 @@ from segred._codegen import rules
 from segred._codegen.binding import Function, name_variant
 from segred._codegen.lanes import Lanes, Target
 from segred._codegen.toolkits import Variant, fold_toolkit, stretch_of, variant_for
-from segred._dtypes import INT64, DType, position_type
+from segred._dtypes import DType
 from segred._engine import RUN, UNSCALED, Array, Ending, Fold, Ids, Pointer, Terms
 from segred.cpu import _memory, _threads
 from segred.cpu._group import Counts
 from segred.cpu._intrinsics import (
     CACHE_LINE,
     CPU,
-    add_and_fetch,
     clamp,
     distance,
     keep_subnormals,
@@ -32,23 +31,12 @@ from segred.cpu._intrinsics import (
 )
 from segred.cpu._jit import kernel
 from segred.cpu._levels import level_folder
+from segred.cpu._stream_plan import OWNED_TOGETHER, Plan, plan_pointees, plan_stream
 
 _STREAM, _FINISH = range(2)
 _LEAST_BYTES = 4 << 20  # less is gathered from the cache
 _ROWS_AHEAD = 16
 _UNROLLED_LINES = 8
-_OWNED_TOGETHER = 64  # adjacent segments
-
-
-class _Plan(NamedTuple):
-    """A segment of one run has the cell of its own number, and longer ones have cells after all those."""
-
-    cursors: Pointer  # like the counts: RUN * cell + rank of the chunk's next row, inverted while rows are put off
-    lengths: Pointer  # of the segments
-    first_cells: Pointer
-    owners: int  # a power of two: the tasks that plan and finish, each for its own segments
-    queue_ends: Pointer  # (chunks, queue_stride): where the chunk puts off its next row of that owner
-    queue_stride: int
 
 
 class _Cells(NamedTuple):
@@ -67,19 +55,11 @@ def suits(fold: Fold, terms: Terms) -> bool:
 
 def stream(fold: Fold, terms: Terms, ids: Ids, counts: Counts, ending: Ending, out: Array) -> bool:
     """Fill `out` if that is quicker than sorting, and tell whether it was."""
-    chunks, owners = counts.chunks, 1 << (counts.chunks - 1).bit_length()
-    position = position_type(RUN * ids.bound + 2 * ids.count)
-    cursors, lengths, first_cells = (np.empty(size, position) for size in (counts.table.size, ids.bound, ids.bound))
-    queue_stride = owners + CACHE_LINE // 4  # keeps threads' counters apart
-    (sizes, queue_ends), tally = np.zeros((2, owners, queue_stride), INT64), np.zeros(2, INT64)
-    plan = _Plan(cursors, lengths, first_cells, owners, queue_ends, queue_stride)
-    _threads.run(_plan_kernel(counts.table.dtype, position), owners, chunks, counts, ids.bound, plan, sizes, tally)
-    (long_cells, long_rows), put_off = tally.tolist(), int(sizes.sum())
-    if 3 * put_off > ids.count or 4 * long_rows < ids.count:
+    planned = plan_stream(ids, counts)
+    if planned is None:
         return False
-    # An owner's queue holds the chunks' rows one chunk after another, which is input order.
-    queue_ends[:, :owners] = (sizes.cumsum().reshape(sizes.shape) - sizes)[:, :owners].T
-
+    plan, long_cells, put_off = planned
+    chunks, position = counts.chunks, plan.cursors.dtype
     totals = out if fold.out == fold.accumulator else _memory.empty(out.shape, fold.accumulator)
     partials = _memory.empty((long_cells + 2 * chunks + 2, terms.width), fold.accumulator)
     partials[long_cells:] = rules.identity(fold)
@@ -91,45 +71,14 @@ def stream(fold: Fold, terms: Terms, ids: Ids, counts: Counts, ending: Ending, o
     shape = lines if lines <= _UNROLLED_LINES else 0, rest
     compiled = _stream_kernel(variant_for(fold, terms, lanes), *shape, ids.values.dtype, position)
     _threads.run(compiled, chunks, chunks, _STREAM, *arguments)
-    _threads.run(compiled, owners, chunks, _FINISH, *arguments)
+    _threads.run(compiled, plan.owners, chunks, _FINISH, *arguments)
     return True
-
-
-def _pointees(position: DType) -> dict[str, DType]:
-    return {"cursors": position, "lengths": position, "first_cells": position, "queue_ends": INT64}
 
 
 @CPU.bind(int64)
 def _if_negative(target: Target, test: Lanes, if_so: Lanes, if_not: Lanes) -> Lanes:
     """Choose with a mask. A branch on a row's fate would be mispredicted, and stall the stream."""
     return if_not + ((if_so - if_not) & (test >> 63))
-
-
-@functools.cache
-def _plan_kernel(count_type: DType, position: DType) -> Function:
-    @kernel(table=count_type, sizes=INT64, tally=INT64, **_pointees(position))
-    def plan_cells(
-        owner: int, owners: int, counts: Counts, segments: int, plan: _Plan, sizes: Pointer, tally: Pointer
-    ) -> int:
-        """Plan an owner's segments. Count the rows that each chunk puts off, and the long segments' cells and rows."""
-        for first in range(owner * _OWNED_TOGETHER, segments, owners * _OWNED_TOGETHER):
-            for segment in range(first, clamp(first + _OWNED_TOGETHER, 0, segments)):
-                length, cell = 0, segment
-                for chunk in range(counts.chunks):
-                    length += counts.table[chunk * counts.stride + segment]
-                if length > RUN:
-                    runs = (length + RUN - 1) // RUN
-                    cell = segments + add_and_fetch(tally, 0, runs) - runs
-                    add_and_fetch(tally, 1, length)
-                plan.lengths[segment], plan.first_cells[segment], cursor = length, cell, cell * RUN
-                for chunk in range(counts.chunks):
-                    count, unfinished = counts.table[chunk * counts.stride + segment], -cursor % RUN
-                    plan.cursors[chunk * counts.stride + segment] = cursor ^ -(unfinished > 0)
-                    sizes[owner * plan.queue_stride + chunk] += clamp(count, 0, unfinished)
-                    cursor += count
-        return 0
-
-    return plan_cells
 
 
 @functools.cache
@@ -158,7 +107,7 @@ def _stream_kernel(variant: Variant, lines: int, rest: int, id_type: DType, posi
     name_variant(add_row, (variant, lines, rest))
     add_row = CPU.function(add_row)
 
-    @kernel((variant, lines, rest), values=id_type, queue=position, **_pointees(position))
+    @kernel((variant, lines, rest), values=id_type, queue=position, **plan_pointees(position))
     def stream_rows(
         task: int,
         tasks: int,
@@ -166,7 +115,7 @@ def _stream_kernel(variant: Variant, lines: int, rest: int, id_type: DType, posi
         terms: Terms,
         ids: Ids,
         counts: Counts,
-        plan: _Plan,
+        plan: Plan,
         cells: _Cells,
         ending: Ending,
         out: Pointer,
@@ -191,7 +140,7 @@ def _stream_kernel(variant: Variant, lines: int, rest: int, id_type: DType, posi
                 cell, rank = clamp(place // RUN, 0, cells.spare), place % RUN
                 cursors[mine + key] = (place + 1) ^ _if_negative(rank - (RUN - 1), waits, 0)
 
-                owner = task * plan.queue_stride + (key // _OWNED_TOGETHER & (plan.owners - 1))
+                owner = task * plan.queue_stride + (key // OWNED_TOGETHER & (plan.owners - 1))
                 pair = 2 * _if_negative(waits, clamp(queue_ends[owner], 0, spare_pair), spare_pair)
                 queue[pair], queue[pair + 1] = i, cell
                 queue_ends[owner] -= waits
@@ -211,8 +160,8 @@ def _stream_kernel(variant: Variant, lines: int, rest: int, id_type: DType, posi
                 at = cell * width + _if_negative(cell - bound, 0, gap)
                 add_row(terms, int64(queue[2 * i]), totals, at, at, next_item, queue[2 * ahead + 1] * width)
 
-            for first in range(task * _OWNED_TOGETHER, bound, tasks * _OWNED_TOGETHER):
-                for segment in range(first, clamp(first + _OWNED_TOGETHER, 0, bound)):
+            for first in range(task * OWNED_TOGETHER, bound, tasks * OWNED_TOGETHER):
+                for segment in range(first, clamp(first + OWNED_TOGETHER, 0, bound)):
                     length = int64(plan.lengths[segment])
                     if is_final and 0 < length <= RUN and ending.scaling == UNSCALED:
                         continue
