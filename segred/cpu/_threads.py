@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 # Work is counted in bytes of memory traffic, or their worth in time.
 _WORK_PER_THREAD = 1 << 20  # less is done sooner than a thread wakes
-_WORK_PER_TASK = 1 << 28  # more would keep Ctrl-C waiting
-_TASKS_PER_THREAD = 4  # so that a slow core is left less to do
+_MOST_WORK_PER_TASK = 1 << 28  # more would keep Ctrl-C waiting
+# More tasks leave a slow core less to finish alone, but each takes the GIL.
+_FINE_TASK, _FEWEST_TASKS, _MOST_TASKS = 1 << 23, 4, 16
 
 
 def thread_count(work: int) -> int:
@@ -56,8 +57,8 @@ if hasattr(os, "register_at_fork"):
 def spread(kernel: Callable[..., int], work: int, *arguments: object) -> bool:
     """Split `work` into tasks, and `run` them."""
     threads = thread_count(work)
-    tasks = max(1 if threads == 1 else threads * _TASKS_PER_THREAD, work // _WORK_PER_TASK)
-    return run(kernel, tasks, threads, *arguments)
+    each = 1 if threads == 1 else min(max(work // threads // _FINE_TASK, _FEWEST_TASKS), _MOST_TASKS)
+    return run(kernel, max(threads * each, work // _MOST_WORK_PER_TASK), threads, *arguments)
 
 
 def run(kernel: Callable[..., int], tasks: int, threads: int, *arguments: object) -> bool:
