@@ -83,7 +83,7 @@ def fill_bits(value: Any, dtype: DType) -> int:
     with np.errstate(all="ignore"):
         converted = fill.astype(dtype)
     if is_integral(dtype):
-        fits = converted.item() == fill.item()
+        fits = not beyond_64_bits and converted.item() == fill.item()
     else:
         fits = np.isfinite(converted) or not np.isfinite(fill.astype(FLOAT64))
     if not fits:

@@ -57,6 +57,7 @@ ERRORS = [
     (SUM, (ONES, IDS), {"validate": "no"}, TypeError, "validate must be True or False"),
     ("segment_max", (ONES.astype(np.complex64), IDS), {}, TypeError, "complex64 has no max"),
     ("segment_max", (IDS, IDS), {"fill_value": -np.inf}, ValueError, "fill_value -inf is not a value of int32"),
+    ("segment_max", (IDS.astype(np.int64), IDS), {"fill_value": -(2**63) - 1}, ValueError, "not a value of int64"),
     ("segment_max", (IDS, IDS), {"fill_value": 0.5}, ValueError, "fill_value 0.5"),
     ("segment_max", (ONES.astype(np.float16), IDS), {"fill_value": -1e9}, ValueError, "not a value of float16"),
     ("segment_max", (ONES, IDS), {"fill_value": [0, 1]}, TypeError, "fill_value must be one real number"),
