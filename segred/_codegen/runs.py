@@ -30,8 +30,13 @@ def first_run(offsets: Pointer, segments: int, key: int) -> tuple[int, int]:
 
 
 def first_slot(segment: int, start: int) -> int:
-    """Return where a segment of several runs keeps their results; past the last segment, how many slots there are.
+    """Return where a segment of several runs keeps their results.
 
     Either bound alone leaves each segment a slot for each of its runs, and so does the lesser.
     """
     return min(start // (RUN // 2), start // RUN + segment)
+
+
+def slot_count(segments: int, count: int) -> int:
+    """Return how many slots the host must provide for `count` terms."""
+    return first_slot(segments, count) if count > RUN else 0

@@ -25,10 +25,10 @@ class Variant(NamedTuple):
 
 
 def variant_for(fold: Fold, terms: Terms, lanes: int) -> Variant:
-    return Variant(fold, lanes, None if terms.indices is None else terms.indices.dtype, _weighting(terms))
+    return Variant(fold, lanes, None if terms.indices is None else terms.indices.dtype, weighting_of(terms))
 
 
-def _weighting(terms: Terms) -> int:
+def weighting_of(terms: Terms) -> int:
     if terms.weights is None:
         return UNWEIGHTED
     if terms.weight_groups == 1:
@@ -38,7 +38,7 @@ def _weighting(terms: Terms) -> int:
 
 def stretch_of(terms: Terms) -> int:
     """Return the length of the stretches of a row that lanes must not straddle."""
-    return terms.width // terms.weight_groups if _weighting(terms) == PER_GROUP else terms.width
+    return terms.width // terms.weight_groups if weighting_of(terms) == PER_GROUP else terms.width
 
 
 @functools.cache

@@ -28,7 +28,7 @@ def fold_groups(fold: Fold, terms: Terms, grouping: Grouping, ending: Ending, ou
     lanes = min(stretch, _BLOCK_BYTES // fold.accumulator.itemsize, _MOST_LANES)
     lanes = lanes if lanes == 3 else 1 << (lanes.bit_length() - 1)
     blocks = terms.width // stretch * -(-stretch // lanes)
-    slots = runs.first_slot(grouping.segments, terms.count) if terms.count > RUN else 0
+    slots = runs.slot_count(grouping.segments, terms.count)
     partials = np.empty(terms.panels * slots * blocks * lanes, fold.accumulator) if slots else None
     arrivals = np.zeros(terms.panels * slots, INT64) if slots else None
 

@@ -13,9 +13,8 @@ def _is_plain(terms: Terms) -> bool:
 
 
 def is_readable(terms: Terms) -> bool:
-    return (terms.width == 1 or not terms.data.size or terms.data.strides[2] == terms.data.itemsize) and _is_plain(
-        terms
-    )
+    adjacent_columns = terms.width == 1 or not terms.data.size or terms.data.strides[2] == terms.data.itemsize
+    return adjacent_columns and _is_plain(terms)
 
 
 def as_columns(terms: Terms) -> Terms | None:

@@ -30,7 +30,7 @@ class Outputs(NamedTuple):
 
 
 def outputs_for(queue: Queue, variant: Variant, terms: Terms, grouping: Grouping, ending: Ending, out: Any) -> Outputs:
-    slots = runs.first_slot(grouping.segments, terms.count) if terms.count > RUN else 0
+    slots = runs.slot_count(grouping.segments, terms.count)
     cells = terms.panels * terms.width
     partials = queue.empty((slots, cells), variant.fold.accumulator)
     return Outputs(out, ending, partials, queue.zeros((slots, cells // variant.lanes), INT32), cells)

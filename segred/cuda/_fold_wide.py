@@ -9,7 +9,17 @@ import math
 
 from numba import from_dtype, int32, int64
 
-from segred._codegen.toolkits import PER_GROUP, PER_ROW, UNWEIGHTED, Variant, fold_toolkit, stretch_of, variant_for
+from segred._codegen.toolkits import (
+    PER_ELEMENT,
+    PER_GROUP,
+    PER_ROW,
+    UNWEIGHTED,
+    Variant,
+    fold_toolkit,
+    stretch_of,
+    variant_for,
+    weighting_of,
+)
 from segred._dtypes import INT32, INT64, DType
 from segred._engine import RUN, Array, Ending, Fold, Grouping, Terms
 from segred.cuda._climb import IN_FLIGHT, Outputs, climb_toolkit, first_run, outputs_for
@@ -27,7 +37,7 @@ def widest_lanes(fold: Fold, terms: Terms) -> int:
     """Return how many columns a thread can move with one aligned access."""
     size, largest = fold.data.itemsize, max(fold.data.itemsize, fold.accumulator.itemsize, fold.out.itemsize)
     counts = [stretch_of(terms), terms.data.address // size, terms.row_stride, terms.panel_stride * (terms.panels > 1)]
-    if terms.weight_groups > 1 and terms.weight_groups == terms.width:
+    if weighting_of(terms) == PER_ELEMENT:
         counts.append(terms.weights.address // fold.accumulator.itemsize)
     # Half types are read eight at a time, although their totals then take two accesses.
     return math.gcd(_VECTOR_BYTES // (size if largest <= 2 * size == 4 else largest), *counts)
