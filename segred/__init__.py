@@ -1,11 +1,17 @@
-"""Segment reductions with the same bits on every run, on CPU and GPU."""
+"""Segment reductions, sparse matmul and crop-and-resize with the same bits on every run, on CPU and GPU."""
 
 from segred import cuda
+from segred._bincount import bincount
+from segred._crop import crop_and_resize, crop_and_resize_grad_boxes, crop_and_resize_grad_image
 from segred._determinism import deterministic_mode
 from segred._devices import to_numpy
+from segred._gather import gather
+from segred._matmul import sparse_dense_matmul
+from segred._matrices import COO, CSR
 from segred._segments import Segments
 from segred._sorted import segment_max, segment_mean, segment_min, segment_prod, segment_sqrt_n, segment_sum
 from segred._sparse import sparse_segment_mean, sparse_segment_sqrt_n, sparse_segment_sum
+from segred._unique import unique_segment_sum
 from segred._unsorted import (
     unsorted_segment_max,
     unsorted_segment_mean,
@@ -18,19 +24,28 @@ from segred._unsorted import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "COO",
+    "CSR",
     "Segments",
+    "bincount",
+    "crop_and_resize",
+    "crop_and_resize_grad_boxes",
+    "crop_and_resize_grad_image",
     "cuda",
     "deterministic_mode",
+    "gather",
     "segment_max",
     "segment_mean",
     "segment_min",
     "segment_prod",
     "segment_sqrt_n",
     "segment_sum",
+    "sparse_dense_matmul",
     "sparse_segment_mean",
     "sparse_segment_sqrt_n",
     "sparse_segment_sum",
     "to_numpy",
+    "unique_segment_sum",
     "unsorted_segment_max",
     "unsorted_segment_mean",
     "unsorted_segment_min",

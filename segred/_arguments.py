@@ -1,5 +1,6 @@
 """Checks of the arguments that need no look at an array's values."""
 
+import math
 import operator
 from typing import Any
 
@@ -26,13 +27,30 @@ def as_integer(value: Any, name: str) -> int:
     raise TypeError(f"{name} must be an integer, not {value!r}")
 
 
-def as_segment_count(value: Any) -> int | None:
-    if value is None:
-        return None
-    count = as_integer(value, "num_segments")
+def as_count(value: Any, name: str) -> int:
+    count = as_integer(value, name)
     if not 0 <= count <= LARGEST_INT:
-        raise ValueError(f"num_segments must be from 0 to 2**63 - 1, not {count}")
+        raise ValueError(f"{name} must be from 0 to 2**63 - 1, not {count}")
     return count
+
+
+def as_segment_count(value: Any) -> int | None:
+    return None if value is None else as_count(value, "num_segments")
+
+
+def as_shape(value: Any, name: str, rank: int) -> Shape:
+    try:
+        lengths = tuple(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a sequence of {rank} integers, not {value!r}") from None
+    if len(lengths) != rank:
+        raise ValueError(f"{name} must have {rank} entries, not {len(lengths)}")
+    return tuple(as_count(length, f"{name}[{axis}]") for axis, length in enumerate(lengths))
+
+
+def require_rank(array: Array, name: str, rank: int, axes: str = "") -> None:
+    if len(array.shape) != rank:
+        raise ValueError(f"{name} must be {rank}-D{axes and f', ({axes})'}, not of shape {array.shape}")
 
 
 def as_axis(value: Any, data_shape: Shape, ids_shape: Shape) -> int:
@@ -60,9 +78,7 @@ def as_indices(value: Any, data_shape: Shape, ids_shape: Shape) -> Array:
 def as_weights(value: Any, data_type: DType, terms_shape: Shape, axis: int, ids_shape: Shape) -> Array:
     """Return the weights with axes of length 1 added, so that they line up with the terms and cover the ids' axes."""
     weights = as_array(value, "weights", if_empty=INT64)
-    fractional = is_integral(data_type) and not is_integral(weights.dtype)
-    if fractional or (weights.dtype.kind == "c" and data_type.kind != "c"):
-        raise TypeError(f"weights of dtype {weights.dtype} cannot apply to data of dtype {data_type}; convert the data")
+    require_factor_type("weights", weights.dtype, "data", data_type)
     # The rank alone decides what they line up with, so lengths that happen to be equal cannot change their meaning.
     rank = len(weights.shape)
     first = axis if rank == len(ids_shape) else 0
@@ -74,12 +90,20 @@ def as_weights(value: Any, data_type: DType, terms_shape: Shape, axis: int, ids_
     return weights.reshape((1,) * first + weights.shape + (1,) * (axis + len(ids_shape) - first - rank))
 
 
-def fill_bits(value: Any, dtype: DType) -> int:
-    """Return the bits of `fill_value` in the result's type, as a kernel takes them."""
+def require_factor_type(name: str, dtype: DType, data_name: str, data_type: DType) -> None:
+    """Refuse factors that would lose their fraction or imaginary part in the data's type."""
+    if (is_integral(data_type) and not is_integral(dtype)) or (dtype.kind == "c" and data_type.kind != "c"):
+        raise TypeError(
+            f"{name} of dtype {dtype} cannot apply to {data_name} of dtype {data_type}; convert {data_name}"
+        )
+
+
+def fill_bits(value: Any, dtype: DType, name: str) -> int:
+    """Return the bits of one number in the result's type, as a kernel takes them."""
     beyond_64_bits = isinstance(value, int) and not -(2**63) <= value < 2**64
-    fill = download(as_array(float(value) if beyond_64_bits else value, "fill_value"))
+    fill = download(as_array(float(value) if beyond_64_bits else value, name))
     if fill.ndim or fill.dtype.kind == "c":
-        raise TypeError(f"fill_value must be one real number, not {value!r}")
+        raise TypeError(f"{name} must be one real number, not {value!r}")
     with np.errstate(all="ignore"):
         converted = fill.astype(dtype)
     if is_integral(dtype):
@@ -88,15 +112,21 @@ def fill_bits(value: Any, dtype: DType) -> int:
         fits = np.isfinite(converted) or not np.isfinite(fill.astype(FLOAT64))
     if not fits:
         lowest, highest = finite_range(dtype)
-        raise ValueError(f"fill_value {value!r} is not a value of {dtype}, which runs from {lowest} to {highest}")
+        raise ValueError(f"{name} {value!r} is not a value of {dtype}, which runs from {lowest} to {highest}")
     return int(converted.view(unsigned(dtype)).astype(INT64))
 
 
-def require_room(backend: Backend, segments: int, result_bytes: int = 0, scratch_bytes: int = 0) -> None:
-    """Refuse what cannot fit. Allocating may not: a system that overcommits kills the process later instead."""
-    needed = result_bytes + scratch_bytes + 8 * segments
-    if needed > backend.capacity():
+def require_room(backend: Backend, subject: str, shape: Shape, dtype: DType, scratch_bytes: int = 0) -> None:
+    """Refuse a result that cannot fit. Allocating may not: a system that overcommits kills the process later."""
+    result_bytes = math.prod(shape) * dtype.itemsize
+    if result_bytes + scratch_bytes > backend.capacity():
         raise MemoryError(
-            f"{segments} segments need {needed:,} bytes ({result_bytes:,} of them for the result), and the "
-            f"device has {backend.capacity():,}; num_segments is the largest id + 1 unless it is given"
+            f"{subject} need {result_bytes + scratch_bytes:,} bytes ({result_bytes:,} of them for the result), "
+            f"and the device has {backend.capacity():,}"
         )
+    if not result_bytes and math.prod(filter(None, shape)) * dtype.itemsize > LARGEST_INT:
+        raise ValueError(f"a result of shape {shape} is too large to describe, for {subject}")
+
+
+def count_of_segments(segments: int) -> str:
+    return f"{segments} segments (num_segments, or else the largest id + 1)"

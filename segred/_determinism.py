@@ -35,13 +35,15 @@ def as_flag(value: object, name: str) -> bool:
     raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
-def is_deterministic(argument: bool | None) -> bool:
-    """Resolve the `deterministic` argument of a segment reduction."""
+def is_deterministic(argument: bool | None, of_segments: bool = False) -> bool:
+    """Resolve the `deterministic` argument. One variable reaches only functions with "segment" in their name."""
     if argument is not None:
         return as_flag(argument, "deterministic")
     if (flag := _mode.get()) is not None or (flag := _variable("SEGRED_DETERMINISTIC")) is not None:
         return flag
-    return bool(_variable("TF_DETERMINISTIC_OPS") or _variable("TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS"))
+    return bool(
+        _variable("TF_DETERMINISTIC_OPS") or (of_segments and _variable("TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS"))
+    )
 
 
 def _variable(name: str) -> bool | None:

@@ -63,6 +63,10 @@ def on_host(array: Array) -> bool:
     return isinstance(array, np.ndarray)
 
 
+def device_name(array: Array) -> str:
+    return "cpu" if on_host(array) else "cuda"
+
+
 def backend_for(operands: Mapping[str, Array | None], deterministic: bool = True) -> Backend:
     """Return the backend of the first operand. The others must be with it, or on the host."""
     (leader, array), *others = operands.items()

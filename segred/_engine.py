@@ -5,6 +5,7 @@
 The records here go to kernels as they are, each array arriving as a pointer to its first element.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from segred._dtypes import DType
@@ -55,6 +56,22 @@ class Terms(NamedTuple):
     row_stride: int
     weight_panel_stride: int
     weight_groups: int  # a row has this many weights, each for an equal share of its columns
+    row_shift: int = 0  # without indices, 2 ** row_shift consecutive terms share a row
+
+    @property
+    def is_indirect(self) -> bool:
+        return self.indices is not None or self.row_shift > 0
+
+
+def terms_of(data: Array, indices: Array | None, count: int, weights: Array | None = None) -> Terms:
+    """Describe a result of `Backend.panels`, with weights of shape (panels or 1, count, groups)."""
+    panels, rows, width = data.shape
+    panel_stride, row_stride, _ = data.strides
+    size = data.dtype.itemsize
+    weight_panels, _, groups = (1, count, 1) if weights is None else weights.shape
+    weight_panel_stride = count * groups if weight_panels > 1 else 0
+    strides = panel_stride // size, row_stride // size, weight_panel_stride
+    return Terms(data, indices, weights, panels, count, width, rows, *strides, groups)
 
 
 class Ids(NamedTuple):
@@ -83,6 +100,39 @@ class Survey(NamedTuple):
     first_fault: int | None  # the first position that breaks their rule
 
 
+# What `Backend.sample` writes for each sample of each crop.
+CROPS = "crops"  # out: its value in each channel
+TAPS = "taps"  # ids: the pixels that it reads, or -1; out: their weights, if it is bilinear
+BOX_TERMS = "box terms"  # ids: its box; out: its share of that box's gradient
+
+
+class Crops(NamedTuple):
+    """Grids of samples in a batch of images, and the arrays that `Backend.sample` reads and writes for them."""
+
+    boxes: Pointer  # contiguous (count, 4) float32
+    box_indices: Pointer
+    count: int  # type: ignore[assignment]
+    crop_height: int
+    crop_width: int
+    batch: int
+    height: int
+    width: int
+    depth: int
+    out: Pointer = None  # float32
+    ids: Pointer = None
+    fill: int = 0  # the bits of a sample outside the image
+    pixels: Pointer = None  # from `Backend.readable`, as are the grads
+    image_stride: int = 0  # in elements, as are the next
+    row_stride: int = 0
+    pixel_stride: int = 0
+    grads: Pointer = None  # (samples, depth)
+    grad_stride: int = 0
+
+    @property
+    def samples(self) -> int:
+        return self.count * self.crop_height * self.crop_width
+
+
 class Backend(Protocol):
     """One call's access to the device that holds its data. It is entered for the length of the call."""
 
@@ -93,17 +143,29 @@ class Backend(Protocol):
     def capacity(self) -> int:
         """Return the size of the device's memory in bytes."""
 
-    def empty(self, shape: Shape, dtype: DType) -> Array:
-        """Allocate an array that may outlive the call."""
+    def empty(self, shape: Shape, dtype: DType, keep: bool = True) -> Array:
+        """Allocate an array. Without `keep` it lasts for this call only."""
 
     def export(self, array: Array, shape: Shape) -> Any:
-        """Return an array from `empty`, `fold` or `divide` as the caller's kind of array."""
+        """Return a new array that may outlive the call as the caller's kind of array."""
 
     def contiguous(self, array: Array, dtype: DType, shape: Shape) -> Array:
         """Return a host or device array on this device: converted, broadcast to `shape`, and in C order."""
 
     def copy(self, array: Array, dtype: DType) -> Array:
         """Return a converted copy in C order, which may outlive the call."""
+
+    def conjugate(self, array: Array) -> Array:
+        """Return the conjugates of a complex host or device array, in C order."""
+
+    def readable(self, array: Array) -> Array:
+        """Return a host or device array in a form that `sample` can read, if possible as it is."""
+
+    def columns(self, array: Array, start: int, stop: int) -> Array:
+        """Return ``array[..., start:stop]`` as a view."""
+
+    def join(self, arrays: Sequence[Array]) -> Array:
+        """Concatenate arrays along their last axis, into one that may outlive the call."""
 
     def download(self, array: Array) -> Array:
         """Return the values as an ndarray."""
@@ -124,10 +186,16 @@ class Backend(Protocol):
         """Check ids that no other step checks, for `saw_fault`."""
 
     def saw_fault(self) -> bool:
-        """Wait, and tell whether any ids given to `screen`, `group` or `fold` broke their rule."""
+        """Wait, and tell whether any ids, gathered indices or boxes broke their rule in this call."""
 
     def group(self, ids: Ids, keep: bool = False) -> Grouping:
         """Group terms by id, dropping those out of range. With `keep` the result may outlive the call."""
+
+    def members(self, grouping: Grouping, count: int) -> Array:
+        """Undo `group`: return each term's id, or -1 if it was dropped. The result may outlive the call."""
+
+    def unique(self, ids: Ids) -> tuple[Array, Ids | Grouping]:
+        """Return the ids in range that are present, ascending, and the terms' segments among those. It waits."""
 
     def adopt(self, grouping: Grouping) -> Grouping:
         """Return a grouping that an earlier call made, ready for use here."""
@@ -137,6 +205,12 @@ class Backend(Protocol):
 
     def fold(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending, keep: bool = True) -> Array:
         """Return the (panels, segments, width) results. Without `keep` they last for this call only."""
+
+    def gather(self, terms: Terms, keep: bool = True) -> Array:
+        """Return the (panels, count, width) rows that the indices select. One out of range selects zeros."""
+
+    def sample(self, job: str, crops: Crops, nearest: bool) -> None:
+        """Write `CROPS`, `TAPS` or `BOX_TERMS`. A box that is not finite or has no image lies outside."""
 
     def divide(self, totals: Array, estimates: Array | None, divisors: Array, scaling: int, out: DType) -> Array:
         """Divide results of `fold` by others, of shape (panels or 1, segments, weight groups).

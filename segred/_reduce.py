@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from segred import _arguments, _reductions
 from segred._determinism import as_flag, is_deterministic
 from segred._devices import as_array, backend_for
-from segred._dtypes import LARGEST_INT, native
-from segred._engine import Array, Backend, Grouping, Ids, segment_count
+from segred._dtypes import native
+from segred._engine import Backend, Grouping, Ids, segment_count
 from segred._reductions import Layout, Reduction
 from segred._segments import Segments, require_count
 from segred._validation import Checks
@@ -38,12 +38,12 @@ def reduce_segments(
     weights: Any = None,
     fill_value: Any = None,
 ) -> Any:
-    deterministic, validate = is_deterministic(deterministic), as_flag(validate, "validate")
+    deterministic, validate = is_deterministic(deterministic, of_segments=True), as_flag(validate, "validate")
     data, count = as_array(data, "data"), _arguments.as_segment_count(num_segments)
     reduction = _reductions.plan(operation, native(data.dtype), not family.is_sorted, fill_value)
     if isinstance(segment_ids, Segments):
         require_count(segment_ids, count)
-        grouping = segment_ids._grouping
+        grouping = segment_ids._partition.grouping
     else:
         grouping, segment_ids = None, _arguments.as_ids(segment_ids, "segment_ids")
     ids_shape = segment_ids.shape
@@ -74,20 +74,18 @@ def reduce_segments(
 
         before, after = terms_shape[:axis], terms_shape[axis + len(ids_shape) :]
         layout = Layout(data, indices, weights, before, ids_shape, after)
-        return _compute(backend, reduction, layout, by, checks)
+        return compute(backend, reduction, layout, by, checks)
 
 
-def _compute(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Grouping, checks: Checks) -> Array:
+def compute(
+    backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Grouping, checks: Checks, subject: str = ""
+) -> Any:
+    """Return the result as the caller's kind of array. `subject` is what an error calls the segments."""
     segments, out_type = segment_count(by), reduction.fold.out
     shape = (*layout.before, segments, *layout.after)
     size = math.prod(shape)
-    if size:
-        scratch = size * _reductions.scratch_per_result(reduction, layout)
-        _arguments.require_room(backend, segments, size * out_type.itemsize, scratch)
-        out = _reductions.reduce(backend, reduction, layout, by)
-    elif math.prod(filter(None, shape)) * out_type.itemsize > LARGEST_INT:
-        raise ValueError(f"a result of shape {shape} is too large to describe; check num_segments and the largest id")
-    else:
-        out = backend.empty(shape, out_type)
+    scratch = size * _reductions.scratch_per_result(reduction, layout) + 8 * segments if size else 0
+    _arguments.require_room(backend, subject or _arguments.count_of_segments(segments), shape, out_type, scratch)
+    out = _reductions.reduce(backend, reduction, layout, by) if size else backend.empty(shape, out_type)
     checks.finish(kernels_ran=size > 0)
     return backend.export(out, shape)

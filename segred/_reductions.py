@@ -8,7 +8,20 @@ import numpy as np
 
 from segred._arguments import fill_bits
 from segred._dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, finite_range, is_integral, native, widened
-from segred._engine import BY_COUNT, BY_ROOT, UNSCALED, Array, Backend, Ending, Fold, Grouping, Ids, Shape, Terms
+from segred._engine import (
+    BY_COUNT,
+    BY_ROOT,
+    UNSCALED,
+    Array,
+    Backend,
+    Ending,
+    Fold,
+    Grouping,
+    Ids,
+    Shape,
+    Terms,
+    terms_of,
+)
 
 _COMBINE = {"sum": "add", "mean": "add", "sqrt_n": "add", "prod": "multiply", "min": "min", "max": "max"}
 _SCALING = {"mean": BY_COUNT, "sqrt_n": BY_ROOT}
@@ -19,11 +32,11 @@ class Reduction(NamedTuple):
     ending: Ending
 
 
-def plan(operation: str, dtype: DType, unsorted: bool, fill_value: Any) -> Reduction:
+def plan(operation: str, dtype: DType, unsorted: bool = True, fill_value: Any = None) -> Reduction:
     reduction = _default_plan(operation, dtype, unsorted)
     if fill_value is None:
         return reduction
-    return reduction._replace(ending=Ending(fill=fill_bits(fill_value, reduction.fold.out)))
+    return reduction._replace(ending=Ending(fill=fill_bits(fill_value, reduction.fold.out, "fill_value")))
 
 
 @functools.cache
@@ -33,7 +46,7 @@ def _default_plan(operation: str, dtype: DType, unsorted: bool) -> Reduction:
         if dtype.kind == "c":
             raise TypeError(f"data of dtype {dtype} has no {operation}, since complex numbers have no order")
         fill = finite_range(dtype)[combine == "min"] if unsorted else 0
-        return Reduction(Fold(combine, dtype, widened(dtype), dtype), Ending(fill=fill_bits(fill, dtype)))
+        return Reduction(Fold(combine, dtype, widened(dtype), dtype), Ending(fill=fill_bits(fill, dtype, "fill_value")))
     out = INT64 if dtype == BOOL else dtype
     if not is_integral(dtype) or scaling == UNSCALED:
         return Reduction(Fold(combine, dtype, widened(out), out), Ending(scaling))
@@ -72,7 +85,7 @@ def reduce(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Gro
     (fold, ending), count = reduction, math.prod(layout.along)
     rows = count if layout.indices is None else layout.data.shape[0]
     data = backend.panels(layout.data, (math.prod(layout.before), rows, math.prod(layout.after)))
-    terms = _terms(data, layout.indices, count, _weights(backend, layout, fold.accumulator))
+    terms = terms_of(data, layout.indices, count, _weights(backend, layout, fold.accumulator))
     if _is_one_fold(reduction, layout):
         return backend.fold(fold, terms, by, ending)
 
@@ -90,12 +103,17 @@ def reduce(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Gro
         if not is_integral(fold.out):
             weights = float_weights
     if weights is None:
-        one = backend.contiguous(np.ones((1, 1, 1), INT64), INT64, (1, 1, 1))
-        divisor_terms = _terms(one, None, count, None)._replace(row_stride=0)
+        divisor_terms = ones(backend, count, INT64)
     else:
-        divisor_terms = _terms(weights, None, count, weights if ending.scaling == BY_ROOT else None)
+        divisor_terms = terms_of(weights, None, count, weights if ending.scaling == BY_ROOT else None)
     divisors = total(divisor_terms, divisor_terms.data.dtype)
     return backend.divide(total(terms, fold.accumulator), estimates, divisors, ending.scaling, fold.out)
+
+
+def ones(backend: Backend, count: int, dtype: DType) -> Terms:
+    """Return terms whose sums are counts."""
+    one = backend.contiguous(np.ones((1, 1, 1), dtype), dtype, (1, 1, 1))
+    return terms_of(one, None, count)._replace(row_stride=0)
 
 
 def _weights(backend: Backend, layout: Layout, dtype: DType) -> Array | None:
@@ -106,13 +124,3 @@ def _weights(backend: Backend, layout: Layout, dtype: DType) -> Array | None:
     groups = shape[axis + len(layout.along) :]
     weights = backend.contiguous(layout.weights, dtype, panels + layout.along + groups)
     return weights.reshape((math.prod(panels), math.prod(layout.along), math.prod(groups)))
-
-
-def _terms(data: Array, indices: Array | None, count: int, weights: Array | None) -> Terms:
-    panels, rows, width = data.shape
-    panel_stride, row_stride, _ = data.strides
-    size = data.dtype.itemsize
-    weight_panels, _, groups = (1, count, 1) if weights is None else weights.shape
-    weight_panel_stride = count * groups if weight_panels > 1 else 0
-    strides = panel_stride // size, row_stride // size, weight_panel_stride
-    return Terms(data, indices, weights, panels, count, width, rows, *strides, groups)

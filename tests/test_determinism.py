@@ -28,7 +28,7 @@ OWN, TF, TF_SEGMENT = "SEGRED_DETERMINISTIC", "TF_DETERMINISTIC_OPS", "TF_USE_DE
 def test_variables(monkeypatch, variables, want):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert is_deterministic(None) is want
+    assert is_deterministic(None, of_segments=True) is want
 
 
 @pytest.mark.parametrize("name", [OWN, TF, TF_SEGMENT, "SEGRED_NUM_THREADS"])

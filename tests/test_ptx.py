@@ -46,7 +46,7 @@ ORDERED = {
     "boundaries": lambda: _offsets.boundaries_kernel(INT32, INT32),
     "search": lambda: _offsets.search_kernel(INT32, INT32),
     "survey": lambda: _survey.survey_kernel(INT64),
-    "copy": lambda: _copy.copy_kernel(UINT64, INT64, True),
+    "copy": lambda: _copy.copy_kernel(UINT64, INT64, _copy.saturated),
     "reset": lambda: _atomic.reset_kernel(variant("min", FLOAT32, 1).fold),
     "finish": lambda: _atomic.finish_kernel(variant("add", FLOAT16, 1).fold),
 }

@@ -49,6 +49,10 @@ class Target:
     def store(self, address: ir.Value, value: ir.Value) -> None:
         raise NotImplementedError
 
+    def from_teammate(self, lanes: Lanes, distance: int, team: int) -> Lanes:
+        """Swap values with the thread whose number differs by the bit `distance`, in an aligned team of threads."""
+        raise NotImplementedError
+
     def constant(self, number: complex, dtype: DType, count: int) -> Lanes:
         parts = np.full(count, number, dtype).view(UINT8 if dtype == BOOL else component(dtype)).tolist()
         return Lanes(self, ir.Constant(vector_type(dtype, count), parts), dtype)
@@ -68,6 +72,27 @@ class Target:
         for lanes, block in ends:
             merged.add_incoming(lanes.value, block)
         return Lanes(self, merged, ends[0][0].dtype)
+
+    def when(self, test: Lanes) -> Any:
+        """Return a context whose code runs only if one lane is true."""
+        return self.builder.if_then(test.first)
+
+    def loop(self, start: Lanes, stop: Lanes, step: int, body: Callable[..., Any], *carried: Lanes) -> list[Lanes]:
+        """Do ``carried = body(i, *carried)`` for each i in ``range(start, stop, step)``."""
+        builder, before = self.builder, self.builder.block
+        test, inside, done = (builder.append_basic_block() for _ in range(3))
+        builder.branch(test)
+        builder.position_at_end(test)
+        i, *current = (Lanes(self, builder.phi(each.value.type), each.dtype) for each in (start, *carried))
+        builder.cbranch((i < stop).first, inside, done)
+        builder.position_at_end(inside)
+        following = (i + step, *(body(i, *current) or ()))
+        for phi, first, later in zip((i, *current), (start, *carried), following, strict=True):
+            phi.value.add_incoming(first.value, before)
+            phi.value.add_incoming(later.value, builder.block)
+        builder.branch(test)
+        builder.position_at_end(done)
+        return current
 
 
 @dataclass(frozen=True)
@@ -90,7 +115,7 @@ class Memory:
 
 @dataclass(frozen=True, eq=False)
 class Lanes:
-    """Values of one type, side by side. A comparison gives a mask, which serves `where`, `&` and `|`."""
+    """Values of one type, side by side. A comparison gives a mask, which serves `where`, `&`, `|` and `~`."""
 
     target: Target
     value: ir.Value
@@ -120,6 +145,9 @@ class Lanes:
     def __neg__(self) -> Lanes:
         return self.like(-0.0) - self
 
+    def __rsub__(self, other: float) -> Lanes:
+        return self.like(other) - self
+
     def __mul__(self, other: Lanes | float) -> Lanes:
         other = self.like(other)
         if self.dtype.kind == "c":
@@ -139,6 +167,9 @@ class Lanes:
     def __or__(self, other: Lanes | int) -> Lanes:
         return self._apply(other, i="or_")
 
+    def __invert__(self) -> Lanes:
+        return Lanes(self.target, self.target.builder.not_(self.value), self.dtype)
+
     def __lshift__(self, other: int) -> Lanes:
         return self._apply(other, i="shl")
 
@@ -156,6 +187,12 @@ class Lanes:
 
     def __gt__(self, other: Lanes | float) -> Lanes:
         return self._compare(">", other)
+
+    def __le__(self, other: Lanes | float) -> Lanes:
+        return self._compare("<=", other)
+
+    def __ge__(self, other: Lanes | float) -> Lanes:
+        return self._compare(">=", other)
 
     def equals(self, other: Lanes | float) -> Lanes:
         return self._compare("==", other)
@@ -178,9 +215,16 @@ class Lanes:
         """Return `count` copies of a single value."""
         return self._shuffled(self, list(range(self.value.type.count)) * count, self.dtype)
 
-    def split(self) -> list[Lanes]:
-        size = self.value.type.count // len(self)
-        return [self._shuffled(self, range(size * i, size * (i + 1)), self.dtype) for i in range(len(self))]
+    def split(self, pieces: int | None = None) -> list[Lanes]:
+        """Cut into equal pieces, by default of one value each."""
+        count = self.value.type.count
+        size = count // (pieces or len(self))
+        return [self._shuffled(self, range(start, start + size), self.dtype) for start in range(0, count, size)]
+
+    def padded(self, count: int) -> Lanes:
+        """Return `count` values: these, and then zeros."""
+        size = self.value.type.count
+        return self._shuffled(self.like(0), (min(i, size) for i in range(count * size // len(self))), self.dtype)
 
     def parts(self) -> tuple[Lanes, Lanes]:
         real, imag = (self._shuffled(self, range(start, 2 * len(self), 2), component(self.dtype)) for start in (0, 1))
@@ -232,6 +276,14 @@ class Lanes:
 
 def where(mask: Lanes, if_true: Lanes, if_false: Lanes) -> Lanes:
     return Lanes(mask.target, mask.target.builder.select(mask.value, if_true.value, if_false.value), if_true.dtype)
+
+
+def joined(*pieces: Lanes) -> Lanes:
+    """Put side by side pieces of one length, as many as a power of two."""
+    if len(pieces) == 1:
+        return pieces[0]
+    first, second = joined(*pieces[: len(pieces) // 2]), joined(*pieces[len(pieces) // 2 :])
+    return first._shuffled(second, range(2 * first.value.type.count), first.dtype)
 
 
 def complex_from(real: Lanes, imag: Lanes) -> Lanes:

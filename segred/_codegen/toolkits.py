@@ -8,7 +8,7 @@ from numba import types
 from segred._codegen import rules
 from segred._codegen.binding import Compiler, LanesType, toolkit
 from segred._codegen.lanes import Lanes, Memory, Target, where
-from segred._dtypes import FLOAT64, DType
+from segred._dtypes import FLOAT64, DType, native, unsigned
 from segred._engine import Ending, Fold, Terms
 
 # How many of a row's columns share a weight.
@@ -22,10 +22,22 @@ class Variant(NamedTuple):
     lanes: int  # adjacent columns that are handled as one value
     indices: DType | None
     weighting: int
+    row_shift: int = 0
+
+    @property
+    def is_indirect(self) -> bool:
+        return self.indices is not None or self.row_shift > 0
 
 
 def variant_for(fold: Fold, terms: Terms, lanes: int) -> Variant:
-    return Variant(fold, lanes, None if terms.indices is None else terms.indices.dtype, weighting_of(terms))
+    indices = None if terms.indices is None else terms.indices.dtype
+    return Variant(fold, lanes, indices, weighting_of(terms), terms.row_shift)
+
+
+def moving(dtype: DType) -> Fold:
+    """Return the types with which a toolkit moves values as they are. All types of one size share them."""
+    bits = unsigned(dtype) if dtype.itemsize <= 8 else native(dtype)
+    return Fold("add", bits, bits, bits)
 
 
 def weighting_of(terms: Terms) -> int:
@@ -58,7 +70,7 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
     def find_row(target: Target, terms: Any, item: Lanes) -> Lanes:
         """Return the row of data behind a term, or -1 for an index out of range."""
         if variant.indices is None:
-            return item
+            return item >> variant.row_shift
         row = terms.indices.load(item, variant.indices, 1).astype(item.dtype)
         return where(row.bits() < terms.data_rows.bits(), row, row.like(-1))
 

@@ -1,12 +1,13 @@
 """The CPU's side of the `Backend` protocol. Its kernels are always the ordered ones."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from segred._dtypes import FLOAT16, FLOAT32, INT64, LARGEST_INT, UINT64, DType, id_type, native
-from segred._engine import Array, Ending, Fold, Grouping, Ids, Shape, Survey, Terms, segment_count
-from segred.cpu import _divide, _fold, _group, _layout, _memory, _scatter, _stream, _survey
+from segred._engine import Array, Crops, Ending, Fold, Grouping, Ids, Shape, Survey, Terms, segment_count
+from segred.cpu import _crop, _divide, _fold, _gather, _group, _layout, _memory, _scatter, _stream, _survey, _unique
 from segred.cpu._intrinsics import converts_float16
 
 T = TypeVar("T")
@@ -24,8 +25,8 @@ class CpuBackend:
     def capacity(self) -> int:
         return _memory.capacity()
 
-    def empty(self, shape: Shape, dtype: DType) -> Array:
-        return np.empty(shape, dtype)
+    def empty(self, shape: Shape, dtype: DType, keep: bool = True) -> Array:
+        return _memory.empty(shape, dtype)
 
     def export(self, array: Array, shape: Shape) -> Array:
         return array.reshape(shape)
@@ -40,6 +41,20 @@ class CpuBackend:
     def copy(self, array: Array, dtype: DType) -> Array:
         with np.errstate(all="ignore"):
             return array.astype(dtype, order="C")
+
+    def conjugate(self, array: Array) -> Array:
+        return np.conjugate(array, order="C")
+
+    def readable(self, array: Array) -> Array:
+        if native(array.dtype) == FLOAT16 and not converts_float16():
+            return self.copy(array, FLOAT32)
+        return array if _layout.has_plain_rows(array) else self.copy(array, native(array.dtype))
+
+    def columns(self, array: Array, start: int, stop: int) -> Array:
+        return array[..., start:stop]
+
+    def join(self, arrays: Sequence[Array]) -> Array:
+        return np.concatenate(arrays, axis=-1)
 
     def download(self, array: Array) -> Array:
         return array
@@ -73,6 +88,14 @@ class CpuBackend:
         self._faulty |= faulty
         return result
 
+    def members(self, grouping: Grouping, count: int) -> Array:
+        return _group.members(grouping, count)
+
+    def unique(self, ids: Ids) -> tuple[Array, Ids]:
+        present, ranks, faulty = _unique.unique(ids)
+        self._faulty |= faulty
+        return present, Ids(ranks, ids.count, len(present), may_drop=True, ascending=False)
+
     def adopt(self, grouping: Grouping) -> Grouping:
         return grouping
 
@@ -82,7 +105,7 @@ class CpuBackend:
     def fold(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending, keep: bool = True) -> Array:
         if fold.data == FLOAT16 and not converts_float16():
             return self._fold_as_float32(fold, terms, by, ending)
-        if not _layout.is_readable(terms):
+        if not _layout.has_plain_rows(terms.data):
             if columns := _layout.as_columns(terms):
                 return np.ascontiguousarray(self.fold(fold, columns, by, ending).T)
             terms = _layout.copied(terms, fold.data)
@@ -106,6 +129,16 @@ class CpuBackend:
         fill = np.uint16(ending.fill).view(FLOAT16).astype(FLOAT32).view(np.uint32)
         out = self.fold(fold._replace(data=FLOAT32, out=FLOAT32), terms, by, ending._replace(fill=int(fill)))
         return self.contiguous(out, fold.out, out.shape)
+
+    def gather(self, terms: Terms, keep: bool = True) -> Array:
+        if not _layout.has_plain_rows(terms.data):
+            terms = _layout.copied(terms, native(terms.data.dtype))
+        out = _memory.empty((terms.panels, terms.count, terms.width), terms.data.dtype)
+        self._faulty |= _gather.gather(terms, out)
+        return out
+
+    def sample(self, job: str, crops: Crops, nearest: bool) -> None:
+        self._faulty |= _crop.sample(job, crops, nearest)
 
     def divide(self, totals: Array, estimates: Array | None, divisors: Array, scaling: int, out: DType) -> Array:
         result = np.empty(totals.shape, FLOAT32 if out == FLOAT16 and not converts_float16() else out)

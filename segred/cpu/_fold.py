@@ -11,7 +11,16 @@ from segred._codegen.toolkits import Variant, fold_toolkit, stretch_of, variant_
 from segred._dtypes import INT64, DType
 from segred._engine import RUN, Array, Ending, Fold, Grouping, Pointer, Terms
 from segred.cpu import _threads
-from segred.cpu._intrinsics import CACHE_LINE, CPU, add_and_fetch, keep_subnormals, prefetch, restore_modes, share
+from segred.cpu._intrinsics import (
+    CACHE_LINE,
+    CPU,
+    add_and_fetch,
+    keep_subnormals,
+    lanes_within,
+    prefetch,
+    restore_modes,
+    share,
+)
 from segred.cpu._jit import kernel
 from segred.cpu._levels import level_folder
 
@@ -25,8 +34,7 @@ _first_run, _first_slot = CPU.function(runs.first_run), CPU.function(runs.first_
 
 def fold_groups(fold: Fold, terms: Terms, grouping: Grouping, ending: Ending, out: Array) -> None:
     stretch = stretch_of(terms)
-    lanes = min(stretch, _BLOCK_BYTES // fold.accumulator.itemsize, _MOST_LANES)
-    lanes = lanes if lanes == 3 else 1 << (lanes.bit_length() - 1)
+    lanes = lanes_within(min(stretch, _BLOCK_BYTES // fold.accumulator.itemsize, _MOST_LANES))
     blocks = terms.width // stretch * -(-stretch // lanes)
     slots = runs.slot_count(grouping.segments, terms.count)
     partials = np.empty(terms.panels * slots * blocks * lanes, fold.accumulator) if slots else None
@@ -41,7 +49,7 @@ def fold_groups(fold: Fold, terms: Terms, grouping: Grouping, ending: Ending, ou
 def _fold_kernel(variant: Variant, position: DType, permuted: bool) -> Function:
     ops, lanes, item_bytes = fold_toolkit(CPU, variant), variant.lanes, variant.fold.data.itemsize
     block_bytes, fold_levels = lanes * item_bytes, level_folder(variant)
-    prefetches = permuted or variant.indices is not None or block_bytes >= CACHE_LINE
+    prefetches = permuted or variant.is_indirect or block_bytes >= CACHE_LINE
     # One narrow total is a single chain of dependent operations. Four runs at once hide their latency.
     interleaves = lanes * variant.fold.accumulator.itemsize <= 16 and not prefetches
 

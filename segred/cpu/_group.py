@@ -8,7 +8,7 @@ from numba import int64, uint64
 
 from segred._codegen.binding import Function
 from segred._dtypes import DType, position_type
-from segred._engine import Grouping, Ids, Pointer
+from segred._engine import Array, Grouping, Ids, Pointer
 from segred.cpu import _threads
 from segred.cpu._intrinsics import clamp, share
 from segred.cpu._jit import kernel
@@ -54,6 +54,13 @@ def _mark_ends_kernel(id_type: DType, position: DType) -> Function:
         return faulty
 
     return mark_ends
+
+
+def members(grouping: Grouping, count: int) -> Array:
+    offsets, order, segments = grouping
+    ids, kept = np.full(count, -1, position_type(segments)), slice(offsets[0], offsets[-1])
+    ids[kept if order is None else order[kept]] = np.repeat(np.arange(segments, dtype=ids.dtype), np.diff(offsets))
+    return ids
 
 
 class Counts(NamedTuple):

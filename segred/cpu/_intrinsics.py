@@ -32,6 +32,11 @@ def converts_float16() -> bool:
     return not _X86 or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]
 
 
+def lanes_within(columns: int) -> int:
+    """Return how many columns to handle as one value. Few lengths keep the compiled variants few."""
+    return columns if columns == 3 else 1 << (columns.bit_length() - 1)
+
+
 def _call(builder: ir.IRBuilder, name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)

@@ -1,25 +1,25 @@
 """Brings terms of any layout to the one that kernels read, copying no more of the data than it must."""
 
+import math
+
 import numpy as np
 
 from segred._dtypes import DType
-from segred._engine import Terms
+from segred._engine import Array, Terms
 
 
-def _is_plain(terms: Terms) -> bool:
-    data = terms.data
-    (panel_stride, row_stride, column_stride), size = data.strides, data.itemsize
-    return bool(data.dtype.isnative and data.flags.aligned and not (panel_stride | row_stride | column_stride) % size)
+def _is_plain(data: Array) -> bool:
+    return bool(data.dtype.isnative and data.flags.aligned and not math.gcd(*data.strides) % data.itemsize)
 
 
-def is_readable(terms: Terms) -> bool:
-    adjacent_columns = terms.width == 1 or not terms.data.size or terms.data.strides[2] == terms.data.itemsize
-    return adjacent_columns and _is_plain(terms)
+def has_plain_rows(data: Array) -> bool:
+    return (data.shape[-1] == 1 or not data.size or data.strides[-1] == data.itemsize) and _is_plain(data)
 
 
 def as_columns(terms: Terms) -> Terms | None:
     """If the terms are in Fortran order, return them where they lie, with each column as a panel."""
-    if terms.panels == terms.weight_groups == terms.row_stride == 1 and _is_plain(terms):
+    read_once = not terms.is_indirect  # other rows repay a copy
+    if read_once and terms.panels == terms.weight_groups == terms.row_stride == 1 and _is_plain(terms.data):
         stride = terms.data.strides[2] // terms.data.itemsize
         return terms._replace(data=terms.data.T, panels=terms.width, width=1, panel_stride=stride)
     return None

@@ -45,6 +45,13 @@ class DeviceArray(NamedTuple):
         """Whether a kernel can load its elements: they are aligned, and in native byte order."""
         return self.dtype.isnative and math.gcd(self.address, *self.strides) % self.dtype.itemsize == 0
 
+    @property
+    def has_plain_rows(self) -> bool:
+        return self.is_plain and (self.shape[-1] == 1 or self.strides[-1] == self.dtype.itemsize)
+
+    def transpose(self) -> DeviceArray:
+        return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
+
     def merged_axes(self) -> list[tuple[int, int]]:
         """Return the fewest (length, stride) pairs that walk the array in C order, innermost first."""
         axes: list[tuple[int, int]] = []

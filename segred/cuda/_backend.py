@@ -1,14 +1,27 @@
 """CUDA's side of the `Backend` protocol: it chooses kernels, and queues them without waiting."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from segred._dtypes import INT64, UINT64, DType, id_type, native
-from segred._engine import Array, Ending, Fold, Grouping, Ids, Shape, Survey, Terms
-from segred.cuda import _atomic, _copy, _divide, _fold_narrow, _fold_wide, _offsets, _sort, _survey
+from segred._engine import Array, Crops, Ending, Fold, Grouping, Ids, Shape, Survey, Terms
+from segred.cuda import (
+    _atomic,
+    _copy,
+    _crop,
+    _divide,
+    _fold_narrow,
+    _fold_wide,
+    _gather,
+    _members,
+    _offsets,
+    _sort,
+    _survey,
+    _unique,
+)
 from segred.cuda._arrays import DeviceArray, c_strides
 from segred.cuda._numba import DeviceNDArray, cuda
 from segred.cuda._queue import Queue
@@ -18,6 +31,7 @@ class CudaBackend:
     def __init__(self, operands: Mapping[str, Array | None], deterministic: bool = True) -> None:
         self._queue = Queue({name: each for name, each in operands.items() if isinstance(each, DeviceArray)})
         self._deterministic = deterministic
+        self._faulty: bool | None = None  # known early to a call that had to wait for its result's shape
 
     def __enter__(self) -> "CudaBackend":
         self._queue.open()
@@ -36,8 +50,8 @@ class CudaBackend:
     def capacity(self) -> int:
         return self._queue.device.memory
 
-    def empty(self, shape: Shape, dtype: DType) -> Array:
-        return self._queue.empty(shape, dtype, keep=True)
+    def empty(self, shape: Shape, dtype: DType, keep: bool = True) -> Array:
+        return self._queue.empty(shape, dtype, keep)
 
     def export(self, array: Array, shape: Shape) -> Any:
         stream = array.stream.numba if array.stream.numba is not None else cuda.external_stream(array.stream.handle)
@@ -60,20 +74,37 @@ class CudaBackend:
         with np.errstate(all="ignore"):
             return self._queue.upload(array.astype(dtype, order="C", copy=False), keep)
 
+    def conjugate(self, array: Array) -> Array:
+        dtype = native(array.dtype)
+        source = self._upload(array, dtype, keep=False) if isinstance(array, np.ndarray) else array
+        return _copy.copy(self._queue, source, dtype, change=_copy.conjugated)
+
+    def readable(self, array: Array) -> Array:
+        if isinstance(array, DeviceArray) and array.has_plain_rows:
+            return array
+        return self.contiguous(array, native(array.dtype), array.shape)
+
+    def columns(self, array: Array, start: int, stop: int) -> Array:
+        shape = *array.shape[:-1], min(stop, array.shape[-1]) - start
+        return array._replace(address=array.address + start * array.strides[-1], shape=shape)
+
+    def join(self, arrays: Sequence[Array]) -> Array:
+        return _copy.join(self._queue, [self.contiguous(each, native(each.dtype), each.shape) for each in arrays])
+
     def download(self, array: Array) -> Array:
         dtype = native(array.dtype)
         return self._queue.download(self.contiguous(array, dtype, array.shape), np.empty(array.shape, dtype))
 
     def integers(self, array: Array) -> Array:
         if native(array.dtype) == UINT64:
-            return _copy.copy(self._queue, self.contiguous(array, UINT64, array.shape), INT64, saturate=True)
+            return _copy.copy(self._queue, self.contiguous(array, UINT64, array.shape), INT64, change=_copy.saturated)
         return self.contiguous(array, id_type(array.dtype), array.shape)
 
     def panels(self, array: Array, shape: tuple[int, int, int]) -> Array:
-        view = array.try_reshape(shape) if array.is_plain else None
-        if view is not None and (shape[2] == 1 or view.strides[2] == view.dtype.itemsize):
+        view = array.try_reshape(shape) if isinstance(array, DeviceArray) and array.is_plain else None
+        if view is not None and view.has_plain_rows:
             return view
-        return _copy.copy(self._queue, array, native(array.dtype)).reshape(shape)
+        return self.contiguous(array, native(array.dtype), array.shape).reshape(shape)
 
     def element(self, array: Array, position: Shape) -> int:
         if isinstance(array, np.ndarray):
@@ -88,7 +119,7 @@ class CudaBackend:
         _survey.enqueue(self._queue, ids, self._report.address)
 
     def saw_fault(self) -> bool:
-        return self._queue.read(self._report)[_survey.FAULT] != 0
+        return self._queue.read(self._report)[_survey.FAULT] != 0 if self._faulty is None else self._faulty
 
     def group(self, ids: Ids, keep: bool = False) -> Grouping:
         return self._group(ids, None, keep)
@@ -96,7 +127,17 @@ class CudaBackend:
     def _group(self, ids: Ids, payload: DeviceArray | None, keep: bool) -> Grouping:
         """Group by id. A payload takes the place of the order, as the same values sorted."""
         keys, order = (ids, None) if ids.ascending else _sort.sort(self._queue, ids, self._report, payload, keep)
-        return Grouping(_offsets.find_offsets(self._queue, keys, self._report, order is None, keep), order, ids.bound)
+        offsets = _offsets.find_offsets(self._queue, keys, self._report, order is None, keep)
+        if order is not None:
+            self._queue.free(keys.values)
+        return Grouping(offsets, order, ids.bound)
+
+    def members(self, grouping: Grouping, count: int) -> Array:
+        return _members.members(self._queue, grouping, count)
+
+    def unique(self, ids: Ids) -> tuple[Array, Grouping]:
+        present, grouping, self._faulty = _unique.unique(self._queue, ids, self._report)
+        return present, grouping
 
     def adopt(self, grouping: Grouping) -> Grouping:
         if isinstance(grouping.offsets, DeviceArray):
@@ -122,6 +163,14 @@ class CudaBackend:
         launch(self._queue, fold, terms, by, ending, out)
         return out
 
+    def gather(self, terms: Terms, keep: bool = True) -> Array:
+        out = self._queue.empty((terms.panels, terms.count, terms.width), terms.data.dtype, keep)
+        _gather.gather(self._queue, terms, out, self._report)
+        return out
+
+    def sample(self, job: str, crops: Crops, nearest: bool) -> None:
+        _crop.sample(self._queue, job, crops, nearest, self._report)
+
     def divide(self, totals: Array, estimates: Array | None, divisors: Array, scaling: int, out: DType) -> Array:
         result = self.empty(totals.shape, out)
         _divide.divide(self._queue, result, totals, estimates, divisors, scaling)
@@ -129,5 +178,5 @@ class CudaBackend:
 
 
 def _is_scalars(terms: Terms) -> bool:
-    plain = terms.indices is None and terms.weights is None
+    plain = not terms.is_indirect and terms.weights is None
     return plain and terms.panels == terms.width == terms.row_stride == 1 and terms.data.dtype.itemsize <= 8

@@ -3,8 +3,9 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable, Sequence
 
-from segred._codegen.lanes import Lanes, Memory, Target, where
+from segred._codegen.lanes import Lanes, Memory, Target, complex_from, where
 from segred._dtypes import LARGEST_INT, UINT8, DType, component, native
 from segred._engine import Pointer
 from segred.cuda._arrays import DeviceArray
@@ -16,16 +17,43 @@ from segred.cuda._queue import Queue
 _THREADS = 256
 _AXES = 6
 _PerAxis = tuple[int, int, int, int, int, int]
+_Change = Callable[[Lanes], Lanes]
 
 
-def copy(queue: Queue, source: DeviceArray, dtype: DType, keep: bool = False, saturate: bool = False) -> DeviceArray:
-    """With `saturate`, a uint64 too large for int64 becomes the largest int64."""
+def unchanged(value: Lanes) -> Lanes:
+    return value
+
+
+def saturated(value: Lanes) -> Lanes:
+    """Turn a uint64 too large for int64 into the largest int64."""
+    return where(value > LARGEST_INT, value.like(LARGEST_INT), value)
+
+
+def conjugated(value: Lanes) -> Lanes:
+    real, imag = value.parts()
+    return complex_from(real, -imag)
+
+
+def copy(
+    queue: Queue, source: DeviceArray, dtype: DType, keep: bool = False, change: _Change = unchanged
+) -> DeviceArray:
     if not source.is_plain:
         plain = queue.empty(source.shape, native(source.dtype))
-        _copy_into(queue, plain.address, UINT8, _bytes_in_native_order(source), False)
+        _copy_into(queue, plain.address, UINT8, _bytes_in_native_order(source), unchanged)
         source = plain
     result = queue.empty(source.shape, dtype, keep)
-    _copy_into(queue, result.address, dtype, source, saturate)
+    _copy_into(queue, result.address, dtype, source, change)
+    return result
+
+
+def join(queue: Queue, sources: Sequence[DeviceArray]) -> DeviceArray:
+    """Concatenate contiguous arrays along their last axis."""
+    width, dtype = sum(each.shape[-1] for each in sources), sources[0].dtype
+    result = queue.empty((*sources[0].shape[:-1], width), dtype, keep=True)
+    address = result.address
+    for source in sources:
+        _copy_into(queue, address, dtype, source, unchanged, width - source.shape[-1])
+        address += source.shape[-1] * dtype.itemsize
     return result
 
 
@@ -36,31 +64,31 @@ def _bytes_in_native_order(array: DeviceArray) -> DeviceArray:
     return array._replace(address=array.address + first, shape=shape, strides=strides, dtype=UINT8)
 
 
-def _copy_into(queue: Queue, out: int, dtype: DType, source: DeviceArray, saturate: bool) -> None:
+def _copy_into(queue: Queue, out: int, dtype: DType, source: DeviceArray, change: _Change, gap: int = 0) -> None:
+    """Leave `gap` elements after each row of a contiguous source."""
     if not source.size:
         return
     axes = source.merged_axes()
     lengths, strides = zip(*(axes + [(1, 0)] * _AXES)[:_AXES], strict=True)
     count, strides = math.prod(lengths), tuple(stride // source.dtype.itemsize for stride in strides)
-    compiled = copy_kernel(source.dtype, dtype, saturate)
+    compiled = copy_kernel(source.dtype, dtype, change)
     # Axes beyond the kernel's are rare enough to walk from here.
     outer = ([i * stride for i in range(length)] for length, stride in reversed(axes[_AXES:]))
     for i, steps in enumerate(itertools.product(*outer)):
         addresses = out + i * count * dtype.itemsize, source.address + sum(steps)
-        queue.cover(compiled, count, *addresses, count, lengths, strides)
+        queue.cover(compiled, count, *addresses, count, lengths, strides, source.shape[-1] if gap else 0, gap)
 
 
 @functools.cache
-def copy_kernel(source_type: DType, out_type: DType, saturate: bool) -> Kernel:
+def copy_kernel(source_type: DType, out_type: DType, change: _Change) -> Kernel:
     @GPU.bind()
     def convert(target: Target, out: Memory, at: Lanes, source: Memory, source_at: Lanes) -> None:
-        value = source.load(source_at, source_type, 1)
-        if saturate:
-            value = where(value > LARGEST_INT, value.like(LARGEST_INT), value)
-        out.store(at, value.astype(out_type))
+        out.store(at, change(source.load(source_at, source_type, 1)).astype(out_type))
 
-    @kernel(_THREADS, (source_type, out_type, saturate))
-    def copy_strided(out: Pointer, source: Pointer, count: int, lengths: _PerAxis, strides: _PerAxis) -> None:
+    @kernel(_THREADS, (source_type, out_type, change.__name__))
+    def copy_strided(
+        out: Pointer, source: Pointer, count: int, lengths: _PerAxis, strides: _PerAxis, row: int, gap: int
+    ) -> None:
         at = cuda.grid(1)
         if at < count:
             left, source_at = at, 0
@@ -68,6 +96,6 @@ def copy_kernel(source_type: DType, out_type: DType, saturate: bool) -> Kernel:
                 rest = quotient(left, lengths[axis]) if left >= lengths[axis] else 0
                 source_at += (left - rest * lengths[axis]) * strides[axis]
                 left = rest
-            convert(out, at, source, source_at)
+            convert(out, at + quotient(at, row) * gap if gap else at, source, source_at)
 
     return copy_strided

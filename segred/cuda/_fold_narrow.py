@@ -36,7 +36,9 @@ def fold_narrow(queue: Queue, fold: Fold, terms: Terms, grouping: Grouping, endi
     variant = variant_for(fold, terms, 1)
     compiled = narrow_kernel(variant, terms.width, grouping.offsets.dtype, grouping.order is not None)
     tiles = -(-(terms.count + grouping.segments) // (RUN * _windows(fold, terms.width)))
-    queue.launch(compiled, tiles, terms, grouping, outputs_for(queue, variant, terms, grouping, ending, out))
+    to = outputs_for(queue, variant, terms, grouping, ending, out)
+    queue.launch(compiled, tiles, terms, grouping, to)
+    queue.free(to.partials, to.arrivals)
 
 
 def _padded(element: int) -> int:

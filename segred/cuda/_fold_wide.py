@@ -56,12 +56,13 @@ def fold_wide(queue: Queue, fold: Fold, terms: Terms, grouping: Grouping, ending
     compiled = wide_kernel(variant, grouping.offsets.dtype, grouping.order is not None)
     to = outputs_for(queue, variant, terms, grouping, ending, out)
     queue.cover(compiled, tiles * teams_per_tile << team_bits, terms, grouping, to, team_bits, teams_per_tile)
+    queue.free(to.partials, to.arrivals)
 
 
 @functools.cache
 def wide_kernel(variant: Variant, position: DType, permuted: bool) -> Kernel:
     ops, tree, lanes = fold_toolkit(GPU, variant), climb_toolkit(variant), variant.lanes
-    indirect = permuted or variant.indices is not None
+    indirect = permuted or variant.is_indirect
     row_weights, own_weights = variant.weighting == PER_ROW, variant.weighting not in (UNWEIGHTED, PER_ROW)
     item_type, row_type = from_dtype(position), from_dtype(INT64 if variant.indices == INT64 else position)
     declare_rows, declare_weights = registers(ops.stored, IN_FLIGHT), registers(ops.weight, IN_FLIGHT)

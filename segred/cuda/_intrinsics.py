@@ -84,6 +84,21 @@ class _Gpu(Target):
         pointer = self.builder.bitcast(address, moved.as_pointer())
         self.builder.store(self.builder.bitcast(value, moved), pointer, align=alignment)
 
+    def from_teammate(self, lanes: Lanes, distance: int, team: int) -> Lanes:
+        lane = _ptx(self.builder, "mov.u32 $0, %laneid;", I32)
+        mask = self.builder.shl(I32((1 << team) - 1), self.builder.and_(lane, I32(WARP - team)))
+        return _shuffle("bfly", mask, lanes, I32(distance))
+
+
+def _shuffle(mode: str, mask: ir.Value, value: Lanes, lane: ir.Value) -> Lanes:
+    builder, signature = value.target.builder, ir.FunctionType(I32, [I32] * 4)
+    instruction = cgutils.get_or_insert_function(builder.module, signature, f"llvm.nvvm.shfl.sync.{mode}.i32")
+    small = value.dtype.itemsize < 4
+    words = value.astype(UINT32) if small else value.view(UINT32)
+    words = _each(builder, lambda word: builder.call(instruction, [mask, word, lane, I32(WARP - 1)]), words.value)
+    moved = Lanes(value.target, words, UINT32)
+    return moved.astype(value.dtype) if small else moved.view(value.dtype)
+
 
 GPU = Compiler(_Gpu, intrinsic, cuda.jit(device=True, forceinline=True))
 
@@ -121,16 +136,7 @@ def shuffler(kind: LanesType) -> Function:
 
     @GPU.bind(kind)
     def shuffle(target: Target, mask: Lanes, value: Lanes, lane: Lanes) -> Lanes:
-        signature = ir.FunctionType(I32, [I32] * 4)
-        instruction = cgutils.get_or_insert_function(target.builder.module, signature, "llvm.nvvm.shfl.sync.idx.i32")
-
-        def move(word: ir.Value) -> ir.Value:
-            return target.builder.call(instruction, [mask.astype(INT32).first, word, lane.astype(INT32).first, I32(31)])
-
-        small = value.dtype.itemsize < 4
-        words = value.astype(UINT32) if small else value.view(UINT32)
-        moved = Lanes(target, _each(target.builder, move, words.value), UINT32)
-        return moved.astype(value.dtype) if small else moved.view(value.dtype)
+        return _shuffle("idx", mask.astype(INT32).first, value, lane.astype(INT32).first)
 
     return shuffle
 

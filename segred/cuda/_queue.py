@@ -66,6 +66,13 @@ class Queue:
                 self._scratch.append(address)
         return DeviceArray(address, shape, c_strides(shape, dtype), dtype, owner, self.stream)
 
+    def free(self, *arrays: DeviceArray) -> None:
+        """Give scratch back before `close`, for later steps of the call to use."""
+        for each in arrays:
+            if each.address:
+                self._scratch.remove(each.address)
+                checked(driver.cuMemFreeAsync(each.address, self.stream.handle))
+
     def _allocate_unpooled(self, size: int) -> Any:
         try:
             return self.device.context.memalloc(size)

@@ -5,6 +5,7 @@ every block sorts its stretch a tile at a time in shared memory, so that it writ
 """
 
 import functools
+import itertools
 from typing import NamedTuple
 
 from numba import from_dtype, int32, int64, uint16, uint32, uint64
@@ -63,6 +64,7 @@ def sort(
         placing = place_kernel(ids.values.dtype, *types)
         queue.launch(placing, blocks, ids, step, payload, payload is None, keys, moved)
         ids, payload = ids._replace(values=keys), moved
+    queue.free(table, *itertools.chain(*buffers[1:]))
     return ids._replace(ascending=True), moved
 
 

@@ -14,7 +14,8 @@ FAULT = 0  # nonzero if an id broke its rule; from a survey, how many ids there 
 DISORDER = 1
 LARGEST = 2  # plus one, short of overflow
 NEEDS_SEARCH = 3
-REPORT_WORDS = 4
+DISTINCT = 4
+REPORT_WORDS = 5
 
 _THREADS, _IDS_PER_THREAD, _MOST_BLOCKS = 256, 8, 2048
 

@@ -1,0 +1,160 @@
+"""What each crop operation does for one sample. A backend only decides which threads take which samples."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numba import types
+
+from segred._codegen import sampling
+from segred._codegen.binding import Compiler, LanesType, toolkit
+from segred._codegen.lanes import Lanes, Target, joined, where
+from segred._codegen.row_dot import Sharing, row_dots
+from segred._codegen.sampling import Position
+from segred._dtypes import FLOAT32, INT64, UINT32, DType
+from segred._engine import BOX_TERMS, CROPS, TAPS, Crops
+
+
+class CropVariant(NamedTuple):
+    job: str
+    nearest: bool
+    sharing: Sharing
+    box_indices: DType
+    pixels: Any  # these three are dtypes, or None where the job has no such array
+    grads: Any
+    ids: Any
+
+
+def crop_variant(job: str, crops: Crops, nearest: bool, sharing: Sharing) -> CropVariant:
+    dtypes = (None if array is None else array.dtype for array in (crops.pixels, crops.grads, crops.ids))
+    return CropVariant(job, nearest, sharing, crops.box_indices.dtype, *dtypes)
+
+
+class _Sample(NamedTuple):
+    number: Lanes  # among those of all crops
+    box: Lanes
+    row: Lanes  # of the crop
+    column: Lanes
+    image: Lanes
+    y: Position
+    x: Position
+
+    @property
+    def inside(self) -> Lanes:
+        return self.y.inside & self.x.inside
+
+    def corners(self, nearest: bool) -> list[tuple[Lanes, Lanes]]:
+        """Return the pixels that it reads: one, or top left, top right, bottom left and bottom right."""
+        if nearest:
+            return [(self.y.nearest, self.x.nearest)]
+        return [(y, x) for y in (self.y.low, self.y.high) for x in (self.x.low, self.x.high)]
+
+
+@functools.cache
+def crop_toolkit(compiler: Compiler, variant: CropVariant) -> Any:
+    @compiler.bind(types.int64)
+    def image_of(target: Target, crops: Any, box: Lanes) -> Lanes:
+        """Return a box's image, or -1 if the box is not finite or there is no such image."""
+        image = crops.box_indices.load(box, variant.box_indices, 1).astype(INT64)
+        tests = [image.bits() < crops.batch.bits(), *(abs(edge) < math.inf for edge in _edges(crops, box))]
+        return where(functools.reduce(Lanes.__and__, tests), image, image.like(-1))
+
+    @compiler.bind(LanesType(FLOAT32, 4))
+    def grid_of(target: Target, crops: Any, box: Lanes) -> Lanes:
+        top, left, bottom, right = _edges(crops, box)
+        return joined(
+            *sampling.spacing(top, bottom, crops.height, crops.crop_height),
+            *sampling.spacing(left, right, crops.width, crops.crop_width),
+        )
+
+    @compiler.bind()
+    def visit(
+        target: Target, crops: Any, box: Lanes, image: Lanes, grid: Lanes, row: Lanes, column: Lanes, member: Lanes
+    ) -> None:
+        y_origin, y_step, x_origin, x_step = grid.split()
+        y = sampling.position(y_origin, y_step, row, crops.height)
+        x = sampling.position(x_origin, x_step, column, crops.width)
+        number = (box * crops.crop_height + row) * crops.crop_width + column
+        sample = _Sample(number, box, row, column, image, y._replace(inside=y.inside & (image >= 0)), x)
+        _JOBS[variant.job](target, variant, crops, sample, member)
+
+    return toolkit(image_of, grid_of, visit)
+
+
+def _edges(crops: Any, box: Lanes) -> list[Lanes]:
+    return [crops.boxes.load(box * 4 + side, FLOAT32, 1) for side in range(4)]
+
+
+def _corner_reader(variant: CropVariant, crops: Any, sample: _Sample) -> Callable[[Lanes, int], list[Lanes]]:
+    image = sample.image * crops.image_stride
+    starts = [image + y * crops.row_stride + x * crops.pixel_stride for y, x in sample.corners(variant.nearest)]
+    return lambda channel, count: [
+        crops.pixels.load(start + channel, variant.pixels, count).astype(FLOAT32) for start in starts
+    ]
+
+
+def _write_crop(target: Target, variant: CropVariant, crops: Any, sample: _Sample, member: Lanes) -> None:
+    (lanes, team, _), read = variant.sharing, _corner_reader(variant, crops, sample)
+    y, x, last = sample.y, sample.x, crops.depth - lanes
+
+    def write(test: Lanes, values: Callable[[Lanes], Lanes]) -> None:
+        def write_some(channel: Lanes) -> None:
+            channel = where(channel < last, channel, last)  # overlapping the ones before, so that none needs a mask
+            crops.out.store(sample.number * crops.depth + channel, values(channel))
+
+        with target.when(test):
+            target.loop(member * lanes, crops.depth, lanes * team, write_some)
+
+    def blend(low: Lanes, high: Lanes, position: Position) -> Lanes:
+        # On a pixel, blending would turn an infinity into NaN.
+        return where(position.is_between.repeat(lanes), low + (high - low) * position.fraction.repeat(lanes), low)
+
+    def sampled(channel: Lanes) -> Lanes:
+        if variant.nearest:
+            return read(channel, lanes)[0]
+        top_left, top_right, bottom_left, bottom_right = read(channel, lanes)
+        return blend(blend(top_left, top_right, x), blend(bottom_left, bottom_right, x), y)
+
+    write(sample.inside, sampled)
+    write(~sample.inside, lambda channel: crops.fill.astype(UINT32).view(FLOAT32).repeat(lanes))
+
+
+def _write_taps(target: Target, variant: CropVariant, crops: Any, sample: _Sample, member: Lanes) -> None:
+    y, x, inside = sample.y, sample.x, sample.inside
+    pixels = [(sample.image * crops.height + y) * crops.width + x for y, x in sample.corners(variant.nearest)]
+    used = [inside, inside & x.is_between, inside & y.is_between, inside & y.is_between & x.is_between]
+    ids = (where(test, pixel, pixel.like(-1)).astype(variant.ids) for test, pixel in zip(used, pixels, strict=False))
+    crops.ids.store(sample.number * len(pixels), joined(*ids))
+    if not variant.nearest:
+        weights = (wy * wx for wy in (1 - y.fraction, y.fraction) for wx in (1 - x.fraction, x.fraction))
+        crops.out.store(sample.number * 4, joined(*weights))
+
+
+def _write_box_terms(target: Target, variant: CropVariant, crops: Any, sample: _Sample, member: Lanes) -> None:
+    y, x, read = sample.y, sample.x, _corner_reader(variant, crops, sample)
+    zero = target.constant(0, FLOAT32, 1)
+
+    def products(channel: Lanes, count: int) -> list[Lanes]:
+        top_left, top_right, bottom_left, bottom_right = read(channel, count)
+        grad = crops.grads.load(sample.number * crops.grad_stride + channel, variant.grads, count).astype(FLOAT32)
+        fy, fx = y.fraction.repeat(count), x.fraction.repeat(count)
+        y_slope = (1 - fx) * (bottom_left - top_left) + fx * (bottom_right - top_right)
+        x_slope = (1 - fy) * (top_right - top_left) + fy * (bottom_right - bottom_left)
+        return [grad * y_slope, grad * x_slope]
+
+    def shares() -> Lanes:
+        along_y, along_x = row_dots(variant.sharing, member, crops.depth, (zero, zero), products)
+        # On a pixel the slope is 0, even if the pixel is infinite.
+        along_y, along_x = where(y.is_between, along_y, zero), where(x.is_between, along_x, zero)
+        top, bottom = sampling.sensitivities(sample.row, crops.height, crops.crop_height)
+        left, right = sampling.sensitivities(sample.column, crops.width, crops.crop_width)
+        return joined(along_y * top, along_x * left, along_y * bottom, along_x * right)
+
+    terms = target.choose(sample.inside, shares, lambda: zero.repeat(4))
+    with target.when(member.equals(0)):
+        crops.out.store(sample.number * 4, terms)
+        crops.ids.store(sample.number, sample.box.astype(variant.ids))
+
+
+_JOBS = {CROPS: _write_crop, TAPS: _write_taps, BOX_TERMS: _write_box_terms}

@@ -1,0 +1,55 @@
+"""Where a crop's samples lie, for both backends and all three operations.
+
+Every step rounds to float32, and rounding decides whether a sample at the edge is inside. So the order of the steps
+is part of the result.
+"""
+
+from typing import NamedTuple
+
+from segred._codegen.lanes import Lanes, where
+from segred._dtypes import FLOAT32, INT64
+
+
+class Position(NamedTuple):
+    """A sample's place along one axis: `fraction` of the way from pixel `low` to pixel `high`."""
+
+    inside: Lanes
+    low: Lanes
+    high: Lanes  # equal to low if the fraction is 0
+    fraction: Lanes
+
+    @property
+    def is_between(self) -> Lanes:
+        return self.fraction > 0
+
+    @property
+    def nearest(self) -> Lanes:
+        return where(self.fraction < 0.5, self.low, self.high)
+
+
+def spacing(first: Lanes, last: Lanes, pixels: Lanes, samples: Lanes) -> tuple[Lanes, Lanes]:
+    """Return the first sample's coordinate and the step to the next, for a box from `first` to `last`."""
+    extent, single = _extent(pixels), samples.equals(1)
+    origin = where(single, (first + last) * 0.5, first) * extent
+    return origin, where(single, first.like(0), (last - first) * extent / _extent(samples))
+
+
+def position(origin: Lanes, step: Lanes, sample: Lanes, pixels: Lanes) -> Position:
+    coordinate = origin + sample.astype(FLOAT32) * step
+    inside = (coordinate >= 0) & (coordinate <= _extent(pixels))  # false for the NaN that a huge box may give
+    coordinate = where(inside, coordinate, coordinate.like(0))
+    low = coordinate.astype(INT64)
+    fraction = coordinate - low.astype(FLOAT32)
+    low = where(low.bits() < pixels.bits(), low, pixels - 1)  # beyond 2**24 pixels, the extent may have rounded up
+    return Position(inside, low, where(fraction > 0, low + 1, low), fraction)
+
+
+def sensitivities(sample: Lanes, pixels: Lanes, samples: Lanes) -> tuple[Lanes, Lanes]:
+    """Return how far a sample moves with the box's first edge, and with its last."""
+    extent = _extent(pixels)
+    along = where(samples.equals(1), extent.like(0.5), sample.astype(FLOAT32) / _extent(samples))
+    return extent * (1 - along), extent * along
+
+
+def _extent(count: Lanes) -> Lanes:
+    return (count - 1).astype(FLOAT32)

@@ -1,0 +1,19 @@
+"""The base of objects whose checks stay true because they cannot be changed."""
+
+from typing import NoReturn, Self
+
+
+class Frozen:
+    __slots__ = ("__weakref__",)
+
+    @classmethod
+    def _holding(cls, **fields: object) -> Self:
+        frozen = object.__new__(cls)
+        for name, value in fields.items():
+            object.__setattr__(frozen, name, value)
+        return frozen
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError(f"a {type(self).__name__} cannot be changed")
+
+    __delattr__ = __setattr__
