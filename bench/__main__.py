@@ -7,7 +7,8 @@ import os
 import platform
 from collections.abc import Iterable
 
-PARTS = ("speed", "scratch", "first_call")
+PARTS = ("speed", "matmul", "crop", "scratch", "first_call")
+LIBRARIES = ("numpy", "numba", "scipy", "jax", "torch", "tensorflow-cpu")
 
 
 def print_table(rows: Iterable[dict[str, str]]) -> None:
@@ -21,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--only", choices=PARTS)
     only = parser.parse_args().only
-    versions = (f"{name} {importlib.metadata.version(name)}" for name in ("numpy", "numba", "jax", "torch"))
+    versions = (f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES)
     print(f"{platform.machine()}, {os.cpu_count()} CPUs, Python {platform.python_version()},", ", ".join(versions))
     for part in [only] if only else PARTS:
         module = importlib.import_module(f"bench.{part}")

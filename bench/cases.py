@@ -36,3 +36,23 @@ OTHERS = [
     Case(10_000_000, 1, 1000, "uniform"),
     Case(10_000_000, 1, 1000, "sorted"),
 ]
+
+
+class CropCase(NamedTuple):
+    image_shape: tuple[int, int, int, int]
+    boxes: int
+    crop_size: tuple[int, int]
+
+    def __str__(self) -> str:
+        return f"{self.image_shape}, {self.boxes} boxes of {self.crop_size[0]} x {self.crop_size[1]}"
+
+    def build(self) -> tuple[Any, Any, Any, Any]:
+        """Return an image, boxes, their indices, and a gradient for the crops."""
+        rng = np.random.default_rng(0)
+        boxes = np.sort(rng.random((self.boxes, 2, 2), np.float32), axis=1).reshape(-1, 4)
+        indices = rng.integers(0, self.image_shape[0], self.boxes, np.int32)
+        grads = rng.standard_normal((self.boxes, *self.crop_size, self.image_shape[3]), np.float32)
+        return rng.standard_normal(self.image_shape, np.float32), boxes, indices, grads
+
+
+CROPS = [CropCase((2, 100, 152, 256), 512, (14, 14)), CropCase((8, 480, 640, 3), 64, (112, 112))]

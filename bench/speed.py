@@ -1,22 +1,16 @@
 """Median time of a float32 sum, with deterministic=True and validation on."""
 
-import statistics
-import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import jax
-import numpy as np
 import torch
 
 import segred
 from bench.cases import HEADLINE, OTHERS, Case
-
-ROUNDS = 21
-PAUSE = 0.02  # seconds, so that one contestant's threads stop spinning before the next one starts
+from bench.race import Contestants, race
 
 
-def contestants(case: Case) -> dict[str, Callable[[], Any]]:
+def contestants(case: Case) -> Contestants:
     """Each peer gets its own kind of array, and is told all that it can use."""
     data, ids = case.build()
     jax_data, jax_ids = (jax.device_put(each, jax.devices("cpu")[0]) for each in (data, ids))
@@ -31,18 +25,4 @@ def contestants(case: Case) -> dict[str, Callable[[], Any]]:
 
 def measure() -> Iterator[dict[str, str]]:
     for case in HEADLINE + OTHERS:
-        calls = contestants(case)
-        ours = calls["segred"]()
-        for call in calls.values():
-            np.testing.assert_allclose(np.asarray(call()), ours, atol=1e-4 * np.abs(ours).max())
-        times: dict[str, list[float]] = {name: [] for name in calls}
-        for _ in range(ROUNDS):
-            for name, call in calls.items():
-                time.sleep(PAUSE)
-                start = time.perf_counter()
-                call()
-                times[name].append(time.perf_counter() - start)
-        medians = {name: statistics.median(each) for name, each in times.items()}
-        ratio = min(medians["JAX"], medians["PyTorch"]) / medians["segred"]
-        cells = {name: f"{1000 * median:.1f} ms" for name, median in medians.items()}
-        yield {"Case": str(case), **cells, "Best peer / segred": f"{ratio:.2f}"}
+        yield race(case, contestants(case))

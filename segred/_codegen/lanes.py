@@ -49,6 +49,11 @@ class Target:
     def store(self, address: ir.Value, value: ir.Value) -> None:
         raise NotImplementedError
 
+    def load_unless(self, skip: Lanes, memory: Memory, at: Lanes, dtype: DType, count: int) -> Lanes:
+        """Load values, or give zeros and touch no memory."""
+        zeros = Lanes(self, vector_type(dtype, count)(None), dtype)
+        return self.choose(skip, lambda: zeros, lambda: memory.load(at, dtype, count))
+
     def from_teammate(self, lanes: Lanes, distance: int, team: int) -> Lanes:
         """Swap values with the thread whose number differs by the bit `distance`, in an aligned team of threads."""
         raise NotImplementedError

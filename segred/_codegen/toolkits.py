@@ -67,19 +67,31 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
     def combine(target: Target, total: Lanes, term: Lanes) -> Lanes:
         return rules.combine(fold, total, term)
 
-    def find_row(target: Target, terms: Any, item: Lanes) -> Lanes:
-        """Return the row of data behind a term, or -1 for an index out of range."""
+    def unchecked_row(target: Target, terms: Any, item: Lanes) -> Lanes:
         if variant.indices is None:
             return item >> variant.row_shift
-        row = terms.indices.load(item, variant.indices, 1).astype(item.dtype)
-        return where(row.bits() < terms.data_rows.bits(), row, row.like(-1))
+        return terms.indices.load(item, variant.indices, 1).astype(item.dtype)
 
-    def read_row(target: Target, terms: Any, panel: Lanes, row: Lanes, column: Lanes) -> Lanes:
-        return terms.data.load(panel * terms.panel_stride + row * terms.row_stride + column, fold.data, lanes)
+    def is_out_of_range(terms: Any, row: Lanes) -> Lanes:
+        return row.bits() >= terms.data_rows.bits()
+
+    def find_row(target: Target, terms: Any, item: Lanes) -> Lanes:
+        """Return the row of data behind a term, or -1 for an index out of range."""
+        row = unchecked_row(target, terms, item)
+        return row if variant.indices is None else where(is_out_of_range(terms, row), row.like(-1), row)
+
+    def element(terms: Any, panel: Lanes, row: Lanes, column: Lanes) -> Lanes:
+        return panel * terms.panel_stride + row * terms.row_stride + column
 
     def read_row_or_zero(target: Target, terms: Any, panel: Lanes, row: Lanes, column: Lanes) -> Lanes:
-        zero = Lanes(target, stored.vector(None), fold.data)
-        return target.choose(row < 0, lambda: zero, lambda: read_row(target, terms, panel, row, column))
+        return target.load_unless(row < 0, terms.data, element(terms, panel, row, column), fold.data, lanes)
+
+    def read_term(target: Target, terms: Any, panel: Lanes, item: Lanes, column: Lanes) -> Lanes:
+        row = unchecked_row(target, terms, item)
+        at = element(terms, panel, row, column)
+        if variant.indices is None:
+            return terms.data.load(at, fold.data, lanes)
+        return target.load_unless(is_out_of_range(terms, row), terms.data, at, fold.data, lanes)
 
     def no_weight(target: Target) -> Lanes:
         return target.constant(1, fold.accumulator, weights_at_once)
@@ -100,8 +112,7 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
 
     @compiler.bind(accumulated)
     def term(target: Target, terms: Any, panel: Lanes, item: Lanes, column: Lanes, group: Lanes) -> Lanes:
-        read = read_row if variant.indices is None else read_row_or_zero
-        values = read(target, terms, panel, find_row(target, terms, item), column)
+        values = read_term(target, terms, panel, item, column)
         return weigh(target, values, read_weight(target, terms, panel, item, group))
 
     @compiler.bind(accumulated)
@@ -120,6 +131,7 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
     return toolkit(
         *(identity, combine, weight_group, term, load, store, finish),
         # The parts of `term`, for kernels that spread them over threads or time.
+        compiler.bind(types.int64)(unchecked_row),
         compiler.bind(types.int64)(find_row),
         compiler.bind(stored)(read_row_or_zero),
         compiler.bind(weight)(no_weight),

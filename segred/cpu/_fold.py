@@ -7,7 +7,7 @@ from numba import int64
 
 from segred._codegen import runs
 from segred._codegen.binding import Function
-from segred._codegen.toolkits import Variant, fold_toolkit, stretch_of, variant_for
+from segred._codegen.toolkits import PER_ROW, Variant, fold_toolkit, stretch_of, variant_for
 from segred._dtypes import INT64, DType
 from segred._engine import RUN, Array, Ending, Fold, Grouping, Pointer, Terms
 from segred.cpu import _threads
@@ -50,6 +50,9 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool) -> Function:
     ops, lanes, item_bytes = fold_toolkit(CPU, variant), variant.lanes, variant.fold.data.itemsize
     block_bytes, fold_levels = lanes * item_bytes, level_folder(variant)
     prefetches = permuted or variant.is_indirect or block_bytes >= CACHE_LINE
+    # Out of order, a term's index and its weight miss the cache as its row does.
+    index_bytes = variant.indices.itemsize if permuted and variant.indices is not None else 0
+    weight_bytes = variant.fold.accumulator.itemsize if permuted and variant.weighting == PER_ROW else 0
     # One narrow total is a single chain of dependent operations. Four runs at once hide their latency.
     interleaves = lanes * variant.fold.accumulator.itemsize <= 16 and not prefetches
 
@@ -110,11 +113,19 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool) -> Function:
                             for i in range(run, run_end):
                                 if prefetches:
                                     ahead = i + _ROWS_AHEAD if i + _ROWS_AHEAD < last_position else last_position
-                                    row = ops.find_row(terms, order[ahead] if permuted else ahead)
+                                    row = ops.unchecked_row(terms, order[ahead] if permuted else ahead)
                                     byte = (panel * terms.panel_stride + row * terms.row_stride + column) * item_bytes
                                     for line in range(0, block_bytes, CACHE_LINE):
                                         prefetch(terms.data, byte + line)
-                                    prefetch(terms.data, byte + block_bytes - 1)
+                                    if lanes > 1:
+                                        prefetch(terms.data, byte + block_bytes - 1)
+                                if index_bytes or weight_bytes:
+                                    ahead = i + 3 * _ROWS_AHEAD
+                                    later = order[ahead if ahead < last_position else last_position]
+                                    if index_bytes:
+                                        prefetch(terms.indices, later * index_bytes)
+                                    if weight_bytes:
+                                        prefetch(terms.weights, later * weight_bytes)
                                 item = order[i] if permuted else i
                                 total = ops.combine(total, ops.term(terms, panel, item, column, group))
                         if count <= RUN or closing:

@@ -33,7 +33,7 @@ def _gather_kernel(variant: Variant, one_block: bool) -> Function:
         for panel in range(low // count, (high + count - 1) // count):
             for item in range(clamp(low - panel * count, 0, count), clamp(high - panel * count, 0, count)):
                 row = ops.find_row(terms, item)
-                later = ops.find_row(terms, item + _ROWS_AHEAD if item + _ROWS_AHEAD < count else item)
+                later = ops.unchecked_row(terms, item + _ROWS_AHEAD if item + _ROWS_AHEAD < count else item)
                 later_start = panel * terms.panel_stride + later * terms.row_stride
                 faulty |= row < 0
                 for start in range(0, width, lanes):

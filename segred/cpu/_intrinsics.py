@@ -11,8 +11,8 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 
 from segred._codegen.binding import Compiler, LanesType
-from segred._codegen.lanes import I8, I32, I64, Lanes, Memory, Target, where
-from segred._dtypes import INT64, UINT8
+from segred._codegen.lanes import I8, I32, I64, Lanes, Memory, Target, vector_type, where
+from segred._dtypes import INT64, UINT8, DType
 
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -63,6 +63,12 @@ class _Cpu(Target):
 
     def store(self, address: ir.Value, value: ir.Value) -> None:
         self.builder.store(value, self.builder.bitcast(address, value.type.as_pointer()), align=1)
+
+    def load_unless(self, skip: Lanes, memory: Memory, at: Lanes, dtype: DType, count: int) -> Lanes:
+        # Choosing the address takes no branch, and leaves the registers to the totals.
+        builder, vector = self.builder, vector_type(dtype, count)
+        zeros = cgutils.global_constant(builder, "zeros", vector(None)).bitcast(I8.as_pointer())
+        return Lanes(self, self.load(builder.select(skip.first, zeros, memory.address(at, dtype)), vector), dtype)
 
 
 CPU = Compiler(_Cpu, intrinsic, njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS))
