@@ -66,10 +66,12 @@ class Target:
         undefined = ir.Constant(ir.VectorType(value.type, 1), None)
         return Lanes(self, self.builder.insert_element(undefined, value, I32(0)), dtype)
 
-    def choose(self, test: Lanes, if_true: Callable[[], Lanes], if_false: Callable[[], Lanes]) -> Lanes:
-        """Branch on one lane, so that only the chosen side runs."""
+    def choose(
+        self, test: Lanes, if_true: Callable[[], Lanes], if_false: Callable[[], Lanes], likely: bool | None = None
+    ) -> Lanes:
+        """Branch on one lane. LLVM may still compute a short side ahead of the test, unless that side is unlikely."""
         ends = []
-        with self.builder.if_else(test.first) as sides:
+        with self.builder.if_else(test.first, likely) as sides:
             for side, compute in zip(sides, (if_true, if_false), strict=True):
                 with side:
                     ends.append((compute(), self.builder.block))

@@ -45,7 +45,7 @@ def finish(fold: Fold, total: Lanes, count: Lanes, scaling: Lanes, fill: Lanes) 
         divisor = _rooted(count.astype(parts.dtype), scaling)
         return (parts / divisor.repeat(len(parts))).view(total.dtype)
 
-    return choose(scaling.differs(UNSCALED) & (count > 0), scaled, lambda: total).astype(fold.out)
+    return choose(scaling.differs(UNSCALED) & (count > 0), scaled, lambda: total, likely=False).astype(fold.out)
 
 
 def divide(total: Lanes, estimate: Lanes | None, divisor: Lanes, scaling: Lanes, out: DType) -> Lanes:

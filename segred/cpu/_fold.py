@@ -49,7 +49,8 @@ def fold_groups(fold: Fold, terms: Terms, grouping: Grouping, ending: Ending, ou
 def _fold_kernel(variant: Variant, position: DType, permuted: bool) -> Function:
     ops, lanes, item_bytes = fold_toolkit(CPU, variant), variant.lanes, variant.fold.data.itemsize
     block_bytes, fold_levels = lanes * item_bytes, level_folder(variant)
-    prefetches = permuted or variant.is_indirect or block_bytes >= CACHE_LINE
+    # The core itself looks far enough ahead for rows of a few bytes, if their indices come in order.
+    prefetches = permuted or block_bytes >= (32 if variant.is_indirect else CACHE_LINE)
     # Out of order, a term's index and its weight miss the cache as its row does.
     index_bytes = variant.indices.itemsize if permuted and variant.indices is not None else 0
     weight_bytes = variant.fold.accumulator.itemsize if permuted and variant.weighting == PER_ROW else 0
