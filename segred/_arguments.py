@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -53,12 +54,16 @@ def require_rank(array: Array, name: str, rank: int, axes: str = "") -> None:
         raise ValueError(f"{name} must be {rank}-D{axes and f', ({axes})'}, not of shape {array.shape}")
 
 
-def as_axis(value: Any, data_shape: Shape, ids_shape: Shape) -> int:
+def as_axis(value: Any, name: str, shape: Shape, past_the_end: bool = False) -> int:
+    axis, rank = as_integer(value, "axis"), len(shape)
+    if not -rank <= axis < rank + past_the_end:
+        raise np.exceptions.AxisError(f"axis {axis} is out of range for {name} of shape {shape}")
+    return axis + rank if axis < 0 else axis
+
+
+def as_ids_axis(value: Any, data_shape: Shape, ids_shape: Shape) -> int:
     """Return the axis of data at which the ids' axes begin."""
-    axis, rank = as_integer(value, "axis"), len(data_shape)
-    if not -rank <= axis < rank + (not ids_shape):
-        raise np.exceptions.AxisError(f"axis {axis} is out of range for data of shape {data_shape}")
-    axis += rank if axis < 0 else 0
+    axis = as_axis(value, "data", data_shape, past_the_end=not ids_shape)
     if data_shape[axis : axis + len(ids_shape)] != ids_shape:
         raise ValueError(
             f"segment_ids has shape {ids_shape}, which does not match data of shape {data_shape} from axis {axis} on"
@@ -101,6 +106,8 @@ def require_factor_type(name: str, dtype: DType, data_name: str, data_type: DTyp
 def fill_bits(value: Any, dtype: DType, name: str) -> int:
     """Return the bits of one number in the result's type, as a kernel takes them."""
     beyond_64_bits = isinstance(value, int) and not -(2**63) <= value < 2**64
+    if beyond_64_bits and abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} is an integer of {value.bit_length()} bits, which is too large for any dtype")
     fill = download(as_array(float(value) if beyond_64_bits else value, name))
     if fill.ndim or fill.dtype.kind == "c":
         raise TypeError(f"{name} must be one real number, not {value!r}")

@@ -3,11 +3,11 @@
 from typing import Any
 
 from segred import _reductions
-from segred._arguments import as_count, as_ids, require_rank, require_room
+from segred._arguments import as_count, as_ids, require_rank
 from segred._determinism import as_flag, is_deterministic
 from segred._devices import as_array, backend_for, on_host
 from segred._dtypes import native, position_type
-from segred._engine import terms_of
+from segred._reductions import Layout
 from segred._validation import Checks
 
 
@@ -46,23 +46,17 @@ def bincount(
         weights = as_array(weights, "weights")
         if weights.shape != x.shape:
             raise ValueError(f"weights has shape {weights.shape}, but x has shape {x.shape}")
-    fold, ending = _reductions.plan("sum", position_type(x.size) if weights is None else native(weights.dtype))
+    data = _reductions.ones(x.size, position_type(x.size)) if weights is None else weights
 
-    operands = {"x": x, "weights": weights} if weights is None or on_host(weights) else {"weights": weights, "x": x}
-    with backend_for(operands, deterministic) as backend:
+    with backend_for(
+        {"x": x, "weights": data} if on_host(data) else {"weights": data, "x": x}, deterministic
+    ) as backend:
         checks = Checks(backend, validate)
-        ids = checks.add("x", x, None, may_drop=False, ascending=False)
-        bins = max(minlength, checks.survey().largest + 1) if length is None else length
+        ids = checks.add("x", x, None, may_exceed=length is not None)
+        bins = max(minlength, checks.survey()[0].largest + 1) if length is None else length
+        reduction, layout = _reductions.plan("sum", native(data.dtype)), Layout(data, None, None, (), x.shape, ())
         subject = f"{bins} bins (length, minlength, or the largest of x + 1)"
-        require_room(backend, subject, (bins,), fold.out, 8 * bins)
-        ids = ids._replace(bound=bins, may_drop=True)
-        if not bins:
-            out = backend.empty((0,), fold.out)
-        elif weights is None:
-            out = backend.fold(fold, _reductions.ones(backend, x.size, fold.data), ids, ending)
-        else:
-            terms = terms_of(backend.panels(weights, (1, x.size, 1)), None, x.size)
-            out = backend.fold(fold, terms, ids, ending)
+        out = _reductions.compute(backend, reduction, layout, ids._replace(bound=bins, may_drop=True), subject)
         # A fold's own check would object to the large values, and pass the negative ones.
         checks.finish(kernels_ran=False)
-        return backend.export(out, (bins,))
+        return out

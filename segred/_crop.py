@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from segred import _cropping
+from segred import _crop_passes
 from segred._arguments import as_ids, as_shape, fill_bits, require_rank
-from segred._cropping import Request
+from segred._crop_passes import Request
 from segred._determinism import as_flag, is_deterministic
 from segred._devices import as_array
 from segred._dtypes import FLOAT32
@@ -49,7 +49,7 @@ def crop_and_resize(
     image, crop_size = _as_pixels(image, "image", _IMAGE_AXES), as_shape(crop_size, "crop_size", 2)
     _require_sides(crop_size, f"crop_size is {crop_size}")
     request = _request(boxes, box_indices, crop_size, image.shape, "image", method, deterministic, validate)
-    return _cropping.crops(request, image, fill_bits(extrapolation_value, FLOAT32, "extrapolation_value"))
+    return _crop_passes.resample(request, image, fill_bits(extrapolation_value, FLOAT32, "extrapolation_value"))
 
 
 def crop_and_resize_grad_image(
@@ -77,7 +77,7 @@ def crop_and_resize_grad_image(
         boxes, box_indices, grads.shape[1:3], image_shape, "image_shape", method, deterministic, validate
     )
     _require_crops(grads, request)
-    return _cropping.image_gradient(request, grads)
+    return _crop_passes.image_gradient(request, grads)
 
 
 def crop_and_resize_grad_boxes(
@@ -96,7 +96,7 @@ def crop_and_resize_grad_boxes(
     grads, image = _as_pixels(grads, "grads", _CROP_AXES), _as_pixels(image, "image", _IMAGE_AXES)
     request = _request(boxes, box_indices, grads.shape[1:3], image.shape, "image", "bilinear", deterministic, validate)
     _require_crops(grads, request)
-    return _cropping.box_gradient(request, grads, image)
+    return _crop_passes.box_gradient(request, grads, image)
 
 
 def _as_real(value: Any, name: str) -> Array:

@@ -6,6 +6,7 @@ The records here go to kernels as they are, each array arriving as a pointer to 
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from segred._dtypes import DType
@@ -82,6 +83,7 @@ class Ids(NamedTuple):
     bound: int  # each is less than this
     may_drop: int  # whether they may be negative
     ascending: int  # whether they should be sorted
+    may_exceed: int = False  # whether a survey lets them reach the bound
 
 
 class Grouping(NamedTuple):
@@ -95,6 +97,7 @@ class Grouping(NamedTuple):
 class Survey(NamedTuple):
     """What one look at all of some `Ids` found."""
 
+    first: int  # 0 if there are none
     largest: int  # -1 if none is positive or zero
     ascending: bool
     first_fault: int | None  # the first position that breaks their rule
@@ -125,6 +128,7 @@ class Crops(NamedTuple):
     image_stride: int = 0  # in elements, as are the next
     row_stride: int = 0
     pixel_stride: int = 0
+    channel_stride: int = 1
     grads: Pointer = None  # (samples, depth)
     grad_stride: int = 0
 
@@ -139,6 +143,9 @@ class Backend(Protocol):
     def __enter__(self) -> "Backend": ...
 
     def __exit__(self, *exception: object) -> None: ...
+
+    def scope(self) -> AbstractContextManager[None]:
+        """Return a context that ends the life of the arrays made in it that last for this call only."""
 
     def capacity(self) -> int:
         """Return the size of the device's memory in bytes."""
@@ -158,8 +165,8 @@ class Backend(Protocol):
     def conjugate(self, array: Array) -> Array:
         """Return the conjugates of a complex host or device array, in C order."""
 
-    def readable(self, array: Array) -> Array:
-        """Return a host or device array in a form that `sample` can read, if possible as it is."""
+    def readable(self, array: Array, any_strides: bool = False) -> Array:
+        """Return a host or device array with aligned, native and adjacent elements in its rows, if possible as it is."""
 
     def columns(self, array: Array, start: int, stop: int) -> Array:
         """Return ``array[..., start:stop]`` as a view."""
@@ -175,6 +182,9 @@ class Backend(Protocol):
 
     def panels(self, array: Array, shape: tuple[int, int, int]) -> Array:
         """Return `array` reshaped to be the data of `Terms`, if possible as a view."""
+
+    def narrowed(self, array: Array, axis: int, indices: Array) -> tuple[Array, Array]:
+        """Return an array and flat indices that select the same rows, but spare `panels` from copying unused ones."""
 
     def element(self, array: Array, position: Shape) -> int:
         """Read one integer."""
@@ -194,8 +204,9 @@ class Backend(Protocol):
     def members(self, grouping: Grouping, count: int) -> Array:
         """Undo `group`: return each term's id, or -1 if it was dropped. The result may outlive the call."""
 
-    def unique(self, ids: Ids) -> tuple[Array, Ids | Grouping]:
-        """Return the ids in range that are present, ascending, and the terms' segments among those. It waits."""
+    def unique(self, ids: Ids) -> tuple[Array, Ids | Grouping, bool]:
+        """Wait, and return the ids in range that are present, ascending; the terms' segments among those; and whether
+        any id broke its rule."""
 
     def adopt(self, grouping: Grouping) -> Grouping:
         """Return a grouping that an earlier call made, ready for use here."""

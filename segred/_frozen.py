@@ -13,6 +13,9 @@ class Frozen:
             object.__setattr__(frozen, name, value)
         return frozen
 
+    def __copy__(self) -> Self:
+        return self
+
     def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError(f"a {type(self).__name__} cannot be changed")
 

@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-import numpy as np
-
-from segred._arguments import as_integer, require_room
+from segred._arguments import as_axis, require_room
 from segred._determinism import as_flag, is_deterministic
 from segred._devices import as_array, backend_for
 from segred._dtypes import native
@@ -32,10 +30,9 @@ def gather(
            [3, 4],
            [1, 2]])
     """
-    is_deterministic(deterministic)
-    validate, params, axis = as_flag(validate, "validate"), as_array(params, "params"), as_integer(axis, "axis")
-    if not -len(params.shape) <= axis < len(params.shape):
-        raise np.exceptions.AxisError(f"axis {axis} is out of range for params of shape {params.shape}")
+    is_deterministic(deterministic)  # only to refuse a bad setting
+    validate, params = as_flag(validate, "validate"), as_array(params, "params")
+    axis = as_axis(axis, "params", params.shape)
     before, (rows, *after) = params.shape[:axis], params.shape[axis:]
     if isinstance(indices, Segments):
         validate = False
@@ -49,10 +46,11 @@ def gather(
     with backend_for({"params": params, "indices": indices}) as backend:
         require_room(backend, f"gathered values of shape {shape}", shape, dtype)
         checks = Checks(backend, validate)
-        ids = checks.add("indices", indices, rows, may_drop=False, ascending=False)
+        ids = checks.add("indices", indices, rows)
         if size := math.prod(shape):
-            data = backend.panels(params, (math.prod(before), rows, math.prod(after)))
-            out = backend.gather(terms_of(data, ids.values.reshape((ids.count,)), ids.count))
+            params, flat = backend.narrowed(params, axis, ids.values.reshape((ids.count,)))
+            data = backend.panels(params, (math.prod(before), params.shape[axis], math.prod(after)))
+            out = backend.gather(terms_of(data, flat, ids.count))
         else:
             out = backend.empty(shape, dtype)
         checks.finish(kernels_ran=size > 0)

@@ -10,9 +10,7 @@ from segred._dtypes import native
 from segred._engine import Grouping
 from segred._matrices import Matrix
 from segred._pattern import permuted
-from segred._reduce import compute
 from segred._reductions import Layout
-from segred._validation import Checks
 
 
 def sparse_dense_matmul(
@@ -33,7 +31,8 @@ def sparse_dense_matmul(
         adjoint_a: Use the conjugate transpose of `a`.
         adjoint_b: Use the conjugate transpose of `b`, which for a vector is its conjugate.
         deterministic: If true, each element is its entries' products, in stored order, summed as a segment is.
-        validate: If false, a SciPy matrix's indices go unchecked, and one out of range selects nothing.
+        validate: If false, a SciPy matrix's indices go unchecked, and one out of range drops its entry or
+            selects a row of zeros.
 
     Returns:
         An array of the kind, rank and dtype of `b` (int64 for bools).
@@ -57,17 +56,19 @@ def sparse_dense_matmul(
         )
     require_factor_type("a", values.dtype, "b", b.dtype)
 
+    # A sort that is kept pays from the second product on. The atomic kernels need none.
+    sorts = isinstance(a, Matrix) and (deterministic or on_host(b)) and all(b.shape[1:])
+    # This queues work on a's stream, so it comes before b's stream is made to wait for that one.
+    by, indices, order = pattern.sorted_walk(adjoint_a) if sorts else pattern.stored_walk(adjoint_a)
     with backend_for({"b": b, "a": values}, deterministic) as backend:
-        # A sort that is kept pays from the second product on. The atomic kernels need none.
-        sorts = isinstance(a, Matrix) and (deterministic or on_host(b))
-        by, indices, order = pattern.sorted_walk(adjoint_a) if sorts else pattern.stored_walk(adjoint_a)
         by = backend.adopt(by) if isinstance(by, Grouping) else by._replace(values=backend.integers(by.values))
         if order is not None:
             values = permuted(backend, values, order, keep=False)
         if adjoint_a and values.dtype.kind == "c":
             values = backend.conjugate(values)
+        b, indices = backend.narrowed(b, 0, backend.integers(indices))
         if adjoint_b and b.dtype.kind == "c":
             b = backend.conjugate(b)
-        layout = Layout(b, backend.integers(indices), values, (), values.shape, b.shape[1:])
+        layout = Layout(b, indices, values, (), values.shape, b.shape[1:])
         reduction, subject = _reductions.plan("sum", native(b.dtype)), f"the product's {height} rows"
-        return compute(backend, reduction, layout, by, Checks(backend, False), subject)
+        return _reductions.compute(backend, reduction, layout, by, subject)

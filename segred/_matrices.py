@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Self
 
 from segred._arguments import as_shape
-from segred._devices import as_array, device_name, download, on_host
-from segred._dtypes import INT64, DType
+from segred._devices import as_array, backend_for, device_name, download, on_host
+from segred._dtypes import INT64, DType, native
 from segred._engine import Array
 from segred._frozen import Frozen
 from segred._pattern import Pattern, Side, checked_pattern
@@ -41,6 +41,10 @@ class Matrix(Frozen):
     def __repr__(self) -> str:
         fields = f"shape={self.shape}, nnz={self.nnz}, dtype={self.dtype}, device={device_name(self._values)!r}"
         return f"{type(self).__name__}({fields})"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        with backend_for({"values": self._values}) as backend:
+            return self._holding(_pattern=self._pattern, _values=backend.copy(self._values, native(self.dtype)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle is a public call, so it outlasts any change to how entries are held.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from segred._arguments import as_ids, count_of_segments, require_room
+from segred._arguments import as_ids, require_room
 from segred._devices import backend_for
 from segred._dtypes import INT64, position_type
-from segred._engine import Array, Backend, Grouping, Ids, segment_count
+from segred._engine import Array, Backend, Grouping, Ids, Survey, segment_count
 from segred._validation import Checks
 
 
@@ -19,14 +19,12 @@ class Partition:
         self.given, self.count, self.segments = given, count, segment_count(given)
 
     @classmethod
-    def from_offsets(cls, backend: Backend, offsets: Array, name: str) -> Partition:
-        """Check a result of `as_offsets`, and copy it: kernels trust a grouping."""
-        if first := backend.element(offsets, (0,)):
-            raise ValueError(f"{name} must start at 0, not at {first}")
-        checks = Checks(backend, validate=True)
-        checks.add(name, offsets, None, may_drop=True, ascending=True)
-        count = checks.survey().largest
-        return cls(Grouping(backend.copy(offsets, position_type(count)), None, offsets.size - 1), count)
+    def from_offsets(cls, backend: Backend, offsets: Ids, survey: Survey, name: str) -> Partition:
+        """Finish the check that `add_offsets` began, and copy the offsets, since kernels trust a grouping."""
+        if survey.first:
+            raise ValueError(f"{name} must start at 0, not at {survey.first}")
+        copied = backend.copy(offsets.values, position_type(survey.largest))
+        return cls(Grouping(copied, None, offsets.count - 1), survey.largest)
 
     @functools.cached_property
     def ids(self) -> Ids:
@@ -34,14 +32,16 @@ class Partition:
             return self.given
         with backend_for({"offsets": self.given.offsets}) as backend:
             require_room(backend, f"the ids of {self.count} rows", (self.count,), position_type(self.segments))
-            return Ids(backend.members(self.given, self.count), self.count, self.segments, True, False)
+            return Ids(
+                backend.members(self.given, self.count), self.count, self.segments, may_drop=True, ascending=False
+            )
 
     @functools.cached_property
     def grouping(self) -> Grouping:
         if isinstance(self.given, Grouping):
             return self.given
         with backend_for({"ids": self.given.values}) as backend:
-            return group(backend, self.given)
+            return group(backend, self.given, f"the offsets of {self.segments} rows")
 
 
 def as_offsets(value: Any, name: str) -> Array:
@@ -51,7 +51,11 @@ def as_offsets(value: Any, name: str) -> Array:
     return offsets
 
 
-def group(backend: Backend, ids: Ids) -> Grouping:
+def add_offsets(checks: Checks, offsets: Array, name: str) -> Ids:
+    return checks.add(name, offsets, None, may_drop=True, ascending=True)
+
+
+def group(backend: Backend, ids: Ids, subject: str) -> Grouping:
     """Return a grouping that outlives the call."""
-    require_room(backend, count_of_segments(ids.bound), (ids.bound,), INT64)
+    require_room(backend, subject, (ids.bound,), INT64)
     return backend.group(ids, keep=True)

@@ -8,7 +8,7 @@ from segred._arguments import as_ids, require_rank
 from segred._devices import backend_for
 from segred._dtypes import position_type
 from segred._engine import Array, Backend, Grouping, Ids, Shape, terms_of
-from segred._partition import Partition, as_offsets
+from segred._partition import Partition, add_offsets, as_offsets
 from segred._validation import Checks
 
 
@@ -76,19 +76,23 @@ def checked_pattern(values: Array, values_name: str, sides: tuple[Side, Side], v
             raise ValueError(f"{name} has shape {arrays[name].shape}, but {values_name} has shape {values.shape}")
 
     with backend_for({values_name: values, **arrays}) as backend:
+        checks, ids = Checks(backend, validate=True), {}
+        for name, _, bound, compressed in sides:
+            if compressed:
+                ids[name] = add_offsets(checks, arrays[name], name)
+            elif validate:
+                ids[name] = checks.add(name, arrays[name], bound)
+        surveys = dict(zip(ids, checks.survey(), strict=True))
 
         def partition(side: Side) -> Partition:
-            name, given = side.name, arrays[side.name]
-            if side.compressed:
-                offsets = Partition.from_offsets(backend, given, name)
+            name, _, bound, compressed = side
+            if compressed:
+                offsets = Partition.from_offsets(backend, ids[name], surveys[name], name)
                 if offsets.count != values.size:
                     raise ValueError(f"{name} ends at {offsets.count}, but {values_name} has {values.size} entries")
                 return offsets
-            checks = Checks(backend, validate)
-            ids = checks.add(name, given, side.bound, may_drop=False, ascending=False)
-            ids = ids._replace(may_drop=True, ascending=validate and checks.survey().ascending)
-            if keep:
-                ids = ids._replace(values=backend.copy(ids.values, position_type(side.bound)))
-            return Partition(ids, ids.count)
+            given = ids[name].values if validate else backend.integers(arrays[name])
+            given = backend.copy(given, position_type(bound)) if keep else given
+            return Partition(Ids(given, values.size, bound, True, validate and surveys[name].ascending), values.size)
 
         return Pattern(*map(partition, sides))

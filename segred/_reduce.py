@@ -1,14 +1,13 @@
 """The one implementation behind every segment reduction: from the caller's arguments to a result of their kind."""
 
-import math
 from typing import Any, NamedTuple
 
 from segred import _arguments, _reductions
 from segred._determinism import as_flag, is_deterministic
 from segred._devices import as_array, backend_for
 from segred._dtypes import native
-from segred._engine import Backend, Grouping, Ids, segment_count
-from segred._reductions import Layout, Reduction
+from segred._engine import Grouping, Ids
+from segred._reductions import Layout
 from segred._segments import Segments, require_count
 from segred._validation import Checks
 
@@ -53,7 +52,7 @@ def reduce_segments(
         indices = _arguments.as_indices(indices, data.shape, ids_shape)
         terms_shape = ids_shape + data.shape[1:]
     else:
-        axis, terms_shape = _arguments.as_axis(axis, data.shape, ids_shape), data.shape
+        axis, terms_shape = _arguments.as_ids_axis(axis, data.shape, ids_shape), data.shape
     if weights is not None:
         weights = _arguments.as_weights(weights, data.dtype, terms_shape, axis, ids_shape)
 
@@ -64,28 +63,23 @@ def reduce_segments(
         by: Ids | Grouping
         if grouping is None:
             advice = family.advice.format(operation)
-            by = checks.add("segment_ids", segment_ids, count, not family.is_sorted, family.is_sorted, advice)
+            by = checks.add(
+                "segment_ids",
+                segment_ids,
+                count,
+                may_drop=not family.is_sorted,
+                ascending=family.is_sorted,
+                advice=advice,
+            )
         else:
             by = backend.adopt(grouping)
         if indices is not None:
-            indices = checks.add_indices(indices, data.shape[0])
+            data, indices = backend.narrowed(data, 0, checks.add_indices(indices, data.shape[0]))
         if isinstance(by, Ids) and count is None:
-            by = by._replace(bound=checks.survey().largest + 1)
+            by = by._replace(bound=checks.survey()[0].largest + 1)
 
         before, after = terms_shape[:axis], terms_shape[axis + len(ids_shape) :]
         layout = Layout(data, indices, weights, before, ids_shape, after)
-        return compute(backend, reduction, layout, by, checks)
-
-
-def compute(
-    backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Grouping, checks: Checks, subject: str = ""
-) -> Any:
-    """Return the result as the caller's kind of array. `subject` is what an error calls the segments."""
-    segments, out_type = segment_count(by), reduction.fold.out
-    shape = (*layout.before, segments, *layout.after)
-    size = math.prod(shape)
-    scratch = size * _reductions.scratch_per_result(reduction, layout) + 8 * segments if size else 0
-    _arguments.require_room(backend, subject or _arguments.count_of_segments(segments), shape, out_type, scratch)
-    out = _reductions.reduce(backend, reduction, layout, by) if size else backend.empty(shape, out_type)
-    checks.finish(kernels_ran=size > 0)
-    return backend.export(out, shape)
+        out = _reductions.compute(backend, reduction, layout, by)
+        checks.finish(kernels_ran=out.size > 0)
+        return out

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from segred._arguments import fill_bits
+from segred._arguments import count_of_segments, fill_bits, require_room
 from segred._dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, finite_range, is_integral, native, widened
 from segred._engine import (
     BY_COUNT,
@@ -20,6 +20,7 @@ from segred._engine import (
     Ids,
     Shape,
     Terms,
+    segment_count,
     terms_of,
 )
 
@@ -72,7 +73,7 @@ def _is_one_fold(reduction: Reduction, layout: Layout) -> bool:
     return ending.scaling == UNSCALED or (layout.weights is None and not is_integral(fold.accumulator))
 
 
-def scratch_per_result(reduction: Reduction, layout: Layout) -> int:
+def _scratch_per_result(reduction: Reduction, layout: Layout) -> int:
     """Return the most bytes of totals, estimates and divisors that stand behind one element of the result."""
     accumulator = reduction.fold.accumulator
     if not _is_one_fold(reduction, layout):
@@ -80,7 +81,17 @@ def scratch_per_result(reduction: Reduction, layout: Layout) -> int:
     return 0 if accumulator == reduction.fold.out else accumulator.itemsize
 
 
-def reduce(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Grouping) -> Array:
+def compute(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Grouping, subject: str = "") -> Any:
+    """Return the result as the caller's kind of array. `subject` is what an error calls the segments."""
+    segments, out_type = segment_count(by), reduction.fold.out
+    shape = (*layout.before, segments, *layout.after)
+    size = math.prod(shape)
+    scratch = size * _scratch_per_result(reduction, layout) + 8 * segments if size else 0
+    require_room(backend, subject or count_of_segments(segments), shape, out_type, scratch)
+    return backend.export(_reduce(backend, reduction, layout, by) if size else backend.empty(shape, out_type), shape)
+
+
+def _reduce(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Grouping) -> Array:
     """Return the (panels, segments, width) results."""
     (fold, ending), count = reduction, math.prod(layout.along)
     rows = count if layout.indices is None else layout.data.shape[0]
@@ -103,17 +114,16 @@ def reduce(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Gro
         if not is_integral(fold.out):
             weights = float_weights
     if weights is None:
-        divisor_terms = ones(backend, count, INT64)
+        divisor_terms = terms_of(backend.panels(ones(count, INT64), (1, count, 1)), None, count)
     else:
         divisor_terms = terms_of(weights, None, count, weights if ending.scaling == BY_ROOT else None)
     divisors = total(divisor_terms, divisor_terms.data.dtype)
     return backend.divide(total(terms, fold.accumulator), estimates, divisors, ending.scaling, fold.out)
 
 
-def ones(backend: Backend, count: int, dtype: DType) -> Terms:
-    """Return terms whose sums are counts."""
-    one = backend.contiguous(np.ones((1, 1, 1), dtype), dtype, (1, 1, 1))
-    return terms_of(one, None, count)._replace(row_stride=0)
+def ones(count: int, dtype: DType) -> Array:
+    """Return terms whose sums are counts. Every backend reads them from one element."""
+    return np.broadcast_to(dtype.type(1), count)
 
 
 def _weights(backend: Backend, layout: Layout, dtype: DType) -> Array | None:

@@ -7,6 +7,7 @@ import numpy as np
 from segred._arguments import require_rank
 from segred._devices import as_array
 from segred._engine import Array
+from segred._partition import as_offsets
 from segred._pattern import Pattern, Side, checked_pattern
 
 
@@ -17,19 +18,22 @@ def entries_of(a: Any, validate: bool) -> tuple[Array, Pattern]:
     if not scipy.sparse.issparse(a):
         raise TypeError(f"a must be a segred.CSR, a segred.COO or a SciPy sparse matrix, not {type(a).__name__}")
     require_rank(a, "a", 2)
-    height, width = map(int, a.shape)
-    if a.format in ("csr", "csc"):
-        outer, inner = (height, width) if a.format == "csr" else (width, height)
-        used = slice(a.indptr[-1] if len(a.indptr) else 0)  # SciPy allows spare room after the entries
-        values, sides = (
-            a.data[used],
-            (Side("a.indptr", a.indptr, outer, True), Side("a.indices", a.indices[used], inner)),
-        )
-        sides = sides if a.format == "csr" else (sides[1], sides[0])
-    else:
-        values, rows, columns = _coordinates(a)
-        sides = Side("a.row", rows, height), Side("a.col", columns, width)
-    values = as_array(values, "a.data")
+    if a.format == "bsr":  # converting it trusts its indices
+        _compressed(a, validate=True)
+    if a.format in ("csr", "csc", "lil"):
+        return _compressed(a.tocsr() if a.format == "lil" else a, validate)
+    values, rows, columns = _coordinates(a)
+    sides = Side("a.row", rows, int(a.shape[0])), Side("a.col", columns, int(a.shape[1]))
+    return values, checked_pattern(as_array(values, "a.data"), "a.data", sides, validate, keep=False)
+
+
+def _compressed(a: Any, validate: bool) -> tuple[Array, Pattern]:
+    """Read a matrix with an `indptr`. Each block of a BSR counts as one entry."""
+    values, shape = (a.data[:, 0, 0], np.floor_divide(a.shape, a.blocksize)) if a.format == "bsr" else (a.data, a.shape)
+    outer, inner = map(int, shape[:: -1 if a.format == "csc" else 1])
+    used = slice(as_offsets(a.indptr, "a.indptr")[-1])  # SciPy allows spare room after the entries
+    offsets, indices = Side("a.indptr", a.indptr, outer, compressed=True), Side("a.indices", a.indices[used], inner)
+    values, sides = as_array(values[used], "a.data"), (indices, offsets) if a.format == "csc" else (offsets, indices)
     return values, checked_pattern(values, "a.data", sides, validate, keep=False)
 
 

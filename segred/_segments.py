@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from segred._arguments import as_ids, as_segment_count
+from segred._arguments import as_ids, as_segment_count, count_of_segments
 from segred._determinism import as_flag
 from segred._devices import backend_for, device_name, download
 from segred._engine import Array
 from segred._frozen import Frozen
-from segred._partition import Partition, as_offsets, group
+from segred._partition import Partition, add_offsets, as_offsets, group
 from segred._validation import Checks
 
 
@@ -40,11 +40,11 @@ class Segments(Frozen):
         given = as_ids(segment_ids, "segment_ids")
         with backend_for({"segment_ids": given}) as backend:
             checks = Checks(backend, validate)
-            ids = checks.add("segment_ids", given, count, may_drop=True, ascending=False)
+            ids = checks.add("segment_ids", given, count, may_drop=True)
             if validate or count is None:
-                survey = checks.survey()
+                survey = checks.survey()[0]
                 ids = ids._replace(bound=survey.largest + 1 if count is None else count, ascending=survey.ascending)
-            return cls._of(Partition(group(backend, ids), ids.count), given.shape)
+            return cls._of(Partition(group(backend, ids, count_of_segments(ids.bound)), ids.count), given.shape)
 
     @classmethod
     def from_offsets(cls, offsets: Any) -> Segments:
@@ -57,7 +57,9 @@ class Segments(Frozen):
         """
         given = as_offsets(offsets, "offsets")
         with backend_for({"offsets": given}) as backend:
-            partition = Partition.from_offsets(backend, given, "offsets")
+            checks = Checks(backend, validate=True)
+            ids = add_offsets(checks, given, "offsets")
+            partition = Partition.from_offsets(backend, ids, checks.survey()[0], "offsets")
         return cls._of(partition, (partition.count,))
 
     @classmethod
@@ -77,10 +79,8 @@ class Segments(Frozen):
         device = device_name(self._partition.grouping.offsets)
         return f"Segments(shape={self.shape}, num_segments={self.num_segments}, device={device!r})"
 
-    def __copy__(self, memo: object = None) -> Segments:
+    def __deepcopy__(self, memo: object) -> Segments:
         return self
-
-    __deepcopy__ = __copy__
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle is a public call, so it outlasts any change to how groups are held.

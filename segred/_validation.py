@@ -23,26 +23,36 @@ class Checks:
         self._operands: list[_Operand] = []
         self._indices: Ids | None = None
 
-    def add(self, name: str, given: Array, bound: int | None, may_drop: bool, ascending: bool, advice: str = "") -> Ids:
+    def add(
+        self,
+        name: str,
+        given: Array,
+        bound: int | None,
+        *,
+        may_drop: bool = False,
+        ascending: bool = False,
+        may_exceed: bool = False,
+        advice: str = "",
+    ) -> Ids:
         """Return integers as kernels take them. Grouping them, or folding by them, notices any fault."""
         limit = LARGEST_INT if bound is None else bound
-        ids = Ids(self._backend.integers(given), given.size, limit, may_drop, ascending)
+        ids = Ids(self._backend.integers(given), given.size, limit, may_drop, ascending, may_exceed)
         self._operands.append(_Operand(name, given, ids, advice))
         return ids
 
     def add_indices(self, given: Array, rows: int) -> Array:
-        self._indices = self.add("indices", given, rows, may_drop=False, ascending=False)
+        self._indices = self.add("indices", given, rows)
         return self._indices.values
 
-    def survey(self) -> Survey:
-        """Check everything now, and return what was found of the first operand."""
+    def survey(self) -> list[Survey]:
+        """Check everything now, and return what was found of each operand; without validation, of the first."""
         operands = self._operands if self._pending else self._operands[:1]
         surveys = self._backend.survey(*(each.ids for each in operands))
         for each, survey in zip(operands, surveys, strict=True):
             if self._pending and survey.first_fault is not None:
                 raise self._error(each, survey.first_fault)
         self._pending = False
-        return surveys[0]
+        return surveys
 
     def finish(self, kernels_ran: bool) -> None:
         if not (self._pending and self._operands):

@@ -35,6 +35,9 @@ class Device(NamedTuple):
         """Call a function with its ndarrays on this device, deterministically unless told otherwise."""
         kwargs = {"deterministic": True} | {name: self.put(value) for name, value in kwargs.items()}
         result = getattr(segred, function)(*map(self.put, args), **kwargs)
+        return tuple(map(self.take, result)) if isinstance(result, tuple) else self.take(result)
+
+    def take(self, result):
         assert isinstance(result, np.ndarray) == (self.name == "cpu")
         return segred.to_numpy(result)
 

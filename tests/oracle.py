@@ -33,6 +33,16 @@ def tree(terms, product=False):
     return left_to_right(terms, product)
 
 
+def row_sum(products):
+    """Sum along the last axis in 32 lanes."""
+    lanes = np.zeros((*products.shape[:-1], 32), products.dtype)
+    for column in range(products.shape[-1]):
+        lanes[..., column % 32] += products[..., column]
+    for half in (16, 8, 4, 2, 1):
+        lanes[..., :half] += lanes[..., half : 2 * half]
+    return lanes[..., 0]
+
+
 def reduce(operation, data, ids, num_segments, weights=None):
     """Reduce floats along axis 0. Empty segments hold 0, or 1 for a product. Weighted means take real weights."""
     terms = data.astype(np.float32 if data.itemsize == 2 else data.dtype)

@@ -125,3 +125,19 @@ def test_concurrent_callers(rng):
     with ThreadPoolExecutor(3) as pool:
         for got in pool.map(call, range(6)):
             assert_same_bits(got, reduce("sum", data, ids, 5))
+
+
+@pytest.mark.parametrize("adjoint", [False, True])
+def test_a_product_waits_for_the_sort_on_its_matrixs_stream(numba_cuda, monkeypatch, deterministic, adjoint):
+    from cuda.bindings import driver
+
+    own, other, log = numba_cuda.stream(), numba_cuda.stream(), []
+    values, b = numba_cuda.to_device(np.float32([1, 2]), own), numba_cuda.to_device(np.float32([1, 10]), other)
+    matrices = segred.COO((values, [1, 0], [0, 1]), (2, 2)), segred.CSR((values, [1, 0], [0, 1, 2]), (2, 2))
+    launch, wait = driver.cuLaunchKernel, driver.cuStreamWaitEvent
+    monkeypatch.setattr(driver, "cuLaunchKernel", lambda *args: log.append(("launch", args[8])) or launch(*args))
+    monkeypatch.setattr(driver, "cuStreamWaitEvent", lambda *args: log.append(("wait", args[0])) or wait(*args))
+    for a in matrices:
+        log.clear()
+        segred.sparse_dense_matmul(a, b, adjoint, deterministic=deterministic)
+        assert ("launch", int(own)) not in log[log.index(("wait", int(other))) :]

@@ -65,13 +65,37 @@ def test_a_string_is_not_a_flag():
         pass
 
 
+def test_the_segment_variable_reaches_only_segment_functions(monkeypatch):
+    monkeypatch.setenv(TF_SEGMENT, "yes")
+    assert segred.bincount([0]).tolist() == [1]
+    with pytest.raises(ValueError, match=TF_SEGMENT):
+        segred.unique_segment_sum([1.0], [0])
+
+
+def atomic_calls(rng):
+    put, count = segred.cuda.to_device, 40_000
+    data, ids = put(wild(rng, (count, 2))), put(np.repeat(np.int32([0, 1]), count // 2))
+    values, numbers, b = put(wild(rng, count)), put(np.arange(count)), put(wild(rng, (2, 2)))
+    coo, csr = segred.COO((values, ids, numbers), (2, count)), segred.CSR((values, ids, [0, count // 2, count]), (2, 2))
+    grads, image, boxes = put(wild(rng, (2, 100, 100, 1))), wild(rng, (1, 2, 2, 1)), ([[0, 0, 1, 1]] * 2, [0, 0])
+    return {
+        "sorted": lambda: segred.segment_sum(data, ids, 2),
+        "unsorted": lambda: segred.unsorted_segment_sum(data, ids, 2),
+        "bincount": lambda: segred.bincount(ids, values),
+        "COO": lambda: segred.sparse_dense_matmul(coo, data),
+        "adjoint": lambda: segred.sparse_dense_matmul(csr, b, adjoint_a=True),
+        "image": lambda: segred.crop_and_resize_grad_image(grads, *boxes, image.shape),
+        "boxes": lambda: segred.crop_and_resize_grad_boxes(grads, image, *boxes),
+    }
+
+
 @pytest.mark.cuda
-@pytest.mark.parametrize("function", [segred.segment_sum, segred.unsorted_segment_sum])
-def test_only_nondeterministic_calls_vary(rng, function):
-    data, ids = map(segred.cuda.to_device, (wild(rng, (40_000, 2)), np.repeat(np.int32([0, 1]), 20_000)))
+@pytest.mark.parametrize("name", ["sorted", "unsorted", "bincount", "COO", "adjoint", "image", "boxes"])
+def test_only_nondeterministic_calls_vary(rng, name):
+    call = atomic_calls(rng)[name]
 
     def distinct_results():
-        return len({segred.to_numpy(function(data, ids, 2)).tobytes() for _ in range(8)})
+        return len({segred.to_numpy(call()).tobytes() for _ in range(8)})
 
     assert distinct_results() > 1
     with segred.deterministic_mode(True):

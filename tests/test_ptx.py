@@ -9,10 +9,25 @@ from oracle import bfloat16
 
 pytest.importorskip("numba_cuda")
 
+from segred._codegen.crop_steps import CropVariant
+from segred._codegen.row_dot import Sharing
 from segred._codegen.toolkits import PER_ELEMENT, PER_ROW, UNWEIGHTED, Division, Variant
 from segred._dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, widened
-from segred._engine import Fold
-from segred.cuda import _atomic, _copy, _divide, _fold_narrow, _fold_wide, _offsets, _sort, _survey
+from segred._engine import BOX_TERMS, CROPS, TAPS, Fold
+from segred.cuda import (
+    _atomic,
+    _copy,
+    _crop,
+    _divide,
+    _fold_narrow,
+    _fold_wide,
+    _gather,
+    _members,
+    _offsets,
+    _sort,
+    _survey,
+    _unique,
+)
 from segred.cuda._numba import cuda
 
 COMPLEX64, COMPLEX128, BFLOAT16 = map(np.dtype, (np.complex64, np.complex128, bfloat16))
@@ -47,6 +62,15 @@ ORDERED = {
     "search": lambda: _offsets.search_kernel(INT32, INT32),
     "survey": lambda: _survey.survey_kernel(INT64),
     "copy": lambda: _copy.copy_kernel(UINT64, INT64, _copy.saturated),
+    "conjugate": lambda: _copy.copy_kernel(COMPLEX64, COMPLEX64, _copy.conjugated),
+    "gather": lambda: _gather.gather_kernel(variant("add", UINT32, 4, indices=INT64)),
+    "members": lambda: _members.members_kernel(INT32, INT32),
+    "changes": lambda: _unique.changes_kernel(INT64, INT32),
+    "crops": lambda: _crop.sample_kernel(CropVariant(CROPS, False, Sharing(4, 32), False, INT32, FLOAT16, None, None)),
+    "taps": lambda: _crop.sample_kernel(CropVariant(TAPS, False, Sharing(1), False, INT64, None, None, INT32)),
+    "box terms": lambda: _crop.sample_kernel(
+        CropVariant(BOX_TERMS, False, Sharing(4, 8), False, INT32, FLOAT32, FLOAT32, INT32)
+    ),
     "reset": lambda: _atomic.reset_kernel(variant("min", FLOAT32, 1).fold),
     "finish": lambda: _atomic.finish_kernel(variant("add", FLOAT16, 1).fold),
 }

@@ -20,6 +20,7 @@ class CropVariant(NamedTuple):
     job: str
     nearest: bool
     sharing: Sharing
+    strided: bool  # whether the pixels' channels are not adjacent
     box_indices: DType
     pixels: Any  # these three are dtypes, or None where the job has no such array
     grads: Any
@@ -28,7 +29,7 @@ class CropVariant(NamedTuple):
 
 def crop_variant(job: str, crops: Crops, nearest: bool, sharing: Sharing) -> CropVariant:
     dtypes = (None if array is None else array.dtype for array in (crops.pixels, crops.grads, crops.ids))
-    return CropVariant(job, nearest, sharing, crops.box_indices.dtype, *dtypes)
+    return CropVariant(job, nearest, sharing, crops.channel_stride != 1, crops.box_indices.dtype, *dtypes)
 
 
 class _Sample(NamedTuple):
@@ -61,7 +62,7 @@ def crop_toolkit(compiler: Compiler, variant: CropVariant) -> Any:
         return where(functools.reduce(Lanes.__and__, tests), image, image.like(-1))
 
     @compiler.bind(LanesType(FLOAT32, 4))
-    def grid_of(target: Target, crops: Any, box: Lanes) -> Lanes:
+    def spacing_of(target: Target, crops: Any, box: Lanes) -> Lanes:
         top, left, bottom, right = _edges(crops, box)
         return joined(
             *sampling.spacing(top, bottom, crops.height, crops.crop_height),
@@ -70,16 +71,16 @@ def crop_toolkit(compiler: Compiler, variant: CropVariant) -> Any:
 
     @compiler.bind()
     def visit(
-        target: Target, crops: Any, box: Lanes, image: Lanes, grid: Lanes, row: Lanes, column: Lanes, member: Lanes
+        target: Target, crops: Any, box: Lanes, image: Lanes, spacing: Lanes, row: Lanes, column: Lanes, member: Lanes
     ) -> None:
-        y_origin, y_step, x_origin, x_step = grid.split()
+        y_origin, y_step, x_origin, x_step = spacing.split()
         y = sampling.position(y_origin, y_step, row, crops.height)
         x = sampling.position(x_origin, x_step, column, crops.width)
         number = (box * crops.crop_height + row) * crops.crop_width + column
         sample = _Sample(number, box, row, column, image, y._replace(inside=y.inside & (image >= 0)), x)
         _JOBS[variant.job](target, variant, crops, sample, member)
 
-    return toolkit(image_of, grid_of, visit)
+    return toolkit(image_of, spacing_of, visit)
 
 
 def _edges(crops: Any, box: Lanes) -> list[Lanes]:
@@ -89,9 +90,15 @@ def _edges(crops: Any, box: Lanes) -> list[Lanes]:
 def _corner_reader(variant: CropVariant, crops: Any, sample: _Sample) -> Callable[[Lanes, int], list[Lanes]]:
     image = sample.image * crops.image_stride
     starts = [image + y * crops.row_stride + x * crops.pixel_stride for y, x in sample.corners(variant.nearest)]
-    return lambda channel, count: [
-        crops.pixels.load(start + channel, variant.pixels, count).astype(FLOAT32) for start in starts
-    ]
+
+    def read(start: Lanes, channel: Lanes, count: int) -> Any:
+        if variant.strided:
+            return crops.pixels.load_strided(
+                start + channel * crops.channel_stride, crops.channel_stride, variant.pixels, count
+            )
+        return crops.pixels.load(start + channel, variant.pixels, count)
+
+    return lambda channel, count: [read(start, channel, count).astype(FLOAT32) for start in starts]
 
 
 def _write_crop(target: Target, variant: CropVariant, crops: Any, sample: _Sample, member: Lanes) -> None:

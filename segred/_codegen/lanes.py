@@ -116,6 +116,13 @@ class Memory:
     def load(self, at: Lanes, dtype: DType, count: int) -> Lanes:
         return Lanes(self.target, self.target.load(self.address(at, dtype), vector_type(dtype, count)), dtype)
 
+    def load_strided(self, at: Lanes, stride: Lanes, dtype: DType, count: int) -> Lanes:
+        """Load real values that lie `stride` apart."""
+        vector = vector_type(dtype, count)(None)
+        for i in range(count):
+            vector = self.target.builder.insert_element(vector, self.load(at + stride * i, dtype, 1).first, I32(i))
+        return Lanes(self.target, vector, dtype)
+
     def store(self, at: Lanes, lanes: Lanes) -> None:
         self.target.store(self.address(at, lanes.dtype), lanes.value)
 

@@ -1,6 +1,7 @@
 """The CPU's side of the `Backend` protocol. Its kernels are always the ordered ones."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import numpy as np
@@ -21,6 +22,9 @@ class CpuBackend:
 
     def __exit__(self, *exception: object) -> None:
         pass
+
+    def scope(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def capacity(self) -> int:
         return _memory.capacity()
@@ -45,10 +49,11 @@ class CpuBackend:
     def conjugate(self, array: Array) -> Array:
         return np.conjugate(array, order="C")
 
-    def readable(self, array: Array) -> Array:
+    def readable(self, array: Array, any_strides: bool = False) -> Array:
         if native(array.dtype) == FLOAT16 and not converts_float16():
             return self.copy(array, FLOAT32)
-        return array if _layout.has_plain_rows(array) else self.copy(array, native(array.dtype))
+        as_it_is = _layout.is_plain(array) if any_strides else _layout.has_plain_rows(array)
+        return array if as_it_is else self.copy(array, native(array.dtype))
 
     def columns(self, array: Array, start: int, stop: int) -> Array:
         return array[..., start:stop]
@@ -66,6 +71,9 @@ class CpuBackend:
 
     def panels(self, array: Array, shape: tuple[int, int, int]) -> Array:
         return array.reshape(shape)
+
+    def narrowed(self, array: Array, axis: int, indices: Array) -> tuple[Array, Array]:
+        return _layout.narrowed(array, axis, indices)
 
     def element(self, array: Array, position: Shape) -> int:
         return int(array[position])
@@ -91,10 +99,9 @@ class CpuBackend:
     def members(self, grouping: Grouping, count: int) -> Array:
         return _group.members(grouping, count)
 
-    def unique(self, ids: Ids) -> tuple[Array, Ids]:
+    def unique(self, ids: Ids) -> tuple[Array, Ids, bool]:
         present, ranks, faulty = _unique.unique(ids)
-        self._faulty |= faulty
-        return present, Ids(ranks, ids.count, len(present), may_drop=True, ascending=False)
+        return present, Ids(ranks, ids.count, len(present), may_drop=True, ascending=False), faulty
 
     def adopt(self, grouping: Grouping) -> Grouping:
         return grouping

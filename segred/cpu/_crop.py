@@ -34,10 +34,10 @@ def _sample_kernel(variant: CropVariant) -> Function:
         modes, rows, faulty = keep_subnormals(), crops.count * crops.crop_height, False
         for number in range(share(rows, task, tasks), share(rows, task + 1, tasks)):
             box = number // crops.crop_height
-            image, grid = steps.image_of(crops, box), steps.grid_of(crops, box)
+            image, spacing = steps.image_of(crops, box), steps.spacing_of(crops, box)
             faulty |= image < 0
             for column in range(crops.crop_width):
-                steps.visit(crops, box, image, grid, number - box * crops.crop_height, column, 0)
+                steps.visit(crops, box, image, spacing, number - box * crops.crop_height, column, 0)
         restore_modes(modes)
         return faulty
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,6 @@ class CudaBackend:
     def __init__(self, operands: Mapping[str, Array | None], deterministic: bool = True) -> None:
         self._queue = Queue({name: each for name, each in operands.items() if isinstance(each, DeviceArray)})
         self._deterministic = deterministic
-        self._faulty: bool | None = None  # known early to a call that had to wait for its result's shape
 
     def __enter__(self) -> "CudaBackend":
         self._queue.open()
@@ -46,6 +46,10 @@ class CudaBackend:
 
     def wait(self) -> None:
         self._queue.wait()
+
+    def scope(self) -> AbstractContextManager[None]:
+        _ = self._report  # it must outlast the scope
+        return self._queue.scope()
 
     def capacity(self) -> int:
         return self._queue.device.memory
@@ -79,8 +83,8 @@ class CudaBackend:
         source = self._upload(array, dtype, keep=False) if isinstance(array, np.ndarray) else array
         return _copy.copy(self._queue, source, dtype, change=_copy.conjugated)
 
-    def readable(self, array: Array) -> Array:
-        if isinstance(array, DeviceArray) and array.has_plain_rows:
+    def readable(self, array: Array, any_strides: bool = False) -> Array:
+        if isinstance(array, DeviceArray) and (array.is_plain if any_strides else array.has_plain_rows):
             return array
         return self.contiguous(array, native(array.dtype), array.shape)
 
@@ -101,10 +105,20 @@ class CudaBackend:
         return self.contiguous(array, id_type(array.dtype), array.shape)
 
     def panels(self, array: Array, shape: tuple[int, int, int]) -> Array:
-        view = array.try_reshape(shape) if isinstance(array, DeviceArray) and array.is_plain else None
+        if isinstance(array, np.ndarray):
+            distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+            array = self._upload(distinct, native(array.dtype), keep=False).broadcast_to(array.shape)
+        view = array.try_reshape(shape) if array.is_plain else None
         if view is not None and view.has_plain_rows:
             return view
+        if view is not None and shape[1] > 1 and not view.strides[1]:  # all rows are the same one
+            return self.panels(view._replace(shape=(shape[0], 1, shape[2])), (shape[0], 1, shape[2])).broadcast_to(
+                shape
+            )
         return self.contiguous(array, native(array.dtype), array.shape).reshape(shape)
+
+    def narrowed(self, array: Array, axis: int, indices: Array) -> tuple[Array, Array]:
+        return array, indices
 
     def element(self, array: Array, position: Shape) -> int:
         if isinstance(array, np.ndarray):
@@ -119,7 +133,7 @@ class CudaBackend:
         _survey.enqueue(self._queue, ids, self._report.address)
 
     def saw_fault(self) -> bool:
-        return self._queue.read(self._report)[_survey.FAULT] != 0 if self._faulty is None else self._faulty
+        return self._queue.read(self._report)[_survey.FAULT] != 0
 
     def group(self, ids: Ids, keep: bool = False) -> Grouping:
         return self._group(ids, None, keep)
@@ -135,9 +149,8 @@ class CudaBackend:
     def members(self, grouping: Grouping, count: int) -> Array:
         return _members.members(self._queue, grouping, count)
 
-    def unique(self, ids: Ids) -> tuple[Array, Grouping]:
-        present, grouping, self._faulty = _unique.unique(self._queue, ids, self._report)
-        return present, grouping
+    def unique(self, ids: Ids) -> tuple[Array, Grouping, bool]:
+        return _unique.unique(self._queue, ids, self._report)
 
     def adopt(self, grouping: Grouping) -> Grouping:
         if isinstance(grouping.offsets, DeviceArray):

@@ -41,10 +41,10 @@ def sample_kernel(variant: CropVariant) -> Kernel:
         rows = quotient(number, crops.crop_width)
         box = quotient(rows, crops.crop_height)
         if box < crops.count:
-            image, grid = steps.image_of(crops, box), steps.grid_of(crops, box)
+            image, spacing = steps.image_of(crops, box), steps.spacing_of(crops, box)
             if image < 0:
                 report[FAULT] = 1
             row, column = rows - box * crops.crop_height, number - rows * crops.crop_width
-            steps.visit(crops, box, image, grid, row, column, cuda.threadIdx.x & (team - 1))
+            steps.visit(crops, box, image, spacing, row, column, cuda.threadIdx.x & (team - 1))
 
     return visit_samples

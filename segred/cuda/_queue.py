@@ -1,9 +1,10 @@
 """One call's queue of work on a device: its stream, memory and launches, straight through the CUDA driver."""
 
 import array
+import contextlib
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
@@ -72,6 +73,14 @@ class Queue:
             if each.address:
                 self._scratch.remove(each.address)
                 checked(driver.cuMemFreeAsync(each.address, self.stream.handle))
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Free the scratch that is allocated within."""
+        earlier = len(self._scratch)
+        yield
+        while len(self._scratch) > earlier:
+            checked(driver.cuMemFreeAsync(self._scratch.pop(), self.stream.handle))
 
     def _allocate_unpooled(self, size: int) -> Any:
         try:

@@ -9,13 +9,14 @@ from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda
 from segred.cuda._queue import Queue
 
-# A report is int64s that start at zero and only grow.
+# A report is int64s that start at zero.
 FAULT = 0  # nonzero if an id broke its rule; from a survey, how many ids there are from the first such on
 DISORDER = 1
 LARGEST = 2  # plus one, short of overflow
 NEEDS_SEARCH = 3
 DISTINCT = 4
-REPORT_WORDS = 5
+FIRST = 5
+REPORT_WORDS = 6
 
 _THREADS, _IDS_PER_THREAD, _MOST_BLOCKS = 256, 8, 2048
 
@@ -32,14 +33,15 @@ def survey(queue: Queue, all_ids: tuple[Ids, ...]) -> list[Survey]:
     words = queue.read(reports)
     surveys = []
     for i, ids in enumerate(all_ids):
-        fault, disorder, largest = (words[i * REPORT_WORDS + slot] for slot in (FAULT, DISORDER, LARGEST))
-        surveys.append(Survey(largest - 1, not disorder, ids.count - fault if fault else None))
+        fault, disorder, largest, first = (words[i * REPORT_WORDS + at] for at in (FAULT, DISORDER, LARGEST, FIRST))
+        surveys.append(Survey(first, largest - 1, not disorder, ids.count - fault if fault else None))
     return surveys
 
 
 @GPU.function
 def breaks_rule(ids: Ids, value: int, previous: int) -> bool:
-    return (value >= ids.bound) | ((value < 0) & (ids.may_drop == 0)) | ((value < previous) & (ids.ascending != 0))
+    too_large = (value >= ids.bound) & (ids.may_exceed == 0)
+    return too_large | ((value < 0) & (ids.may_drop == 0)) | ((value < previous) & (ids.ascending != 0))
 
 
 @GPU.function
@@ -60,6 +62,8 @@ def survey_kernel(id_type: DType) -> Kernel:
             fault = max(fault, (ids.count - i) * breaks_rule(ids, value, previous))
             disorder |= value < previous
             largest = max(largest, value)
+        if cuda.grid(1) == 0:
+            report[FIRST] = ids.values[0]
         _report_largest(report, FAULT, fault)
         _report_largest(report, DISORDER, disorder)
         _report_largest(report, LARGEST, min(largest, LARGEST_INT - 1) + 1)
