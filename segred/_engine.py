@@ -166,7 +166,7 @@ class Backend(Protocol):
         """Return the conjugates of a complex host or device array, in C order."""
 
     def readable(self, array: Array, any_strides: bool = False) -> Array:
-        """Return a host or device array with aligned, native and adjacent elements in its rows, if possible as it is."""
+        """Return a host or device array as kernels read it: aligned, native, and by default with adjacent columns."""
 
     def columns(self, array: Array, start: int, stop: int) -> Array:
         """Return ``array[..., start:stop]`` as a view."""
