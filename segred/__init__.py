@@ -1,16 +1,17 @@
 """Segment reductions, sparse matmul and crop-and-resize with the same bits on every run, on CPU and GPU."""
 
-from segred import cuda
+from segred import cuda, testing
+from segred._arrays import to_numpy
 from segred._bincount import bincount
 from segred._crop import crop_and_resize, crop_and_resize_grad_boxes, crop_and_resize_grad_image
 from segred._determinism import deterministic_mode
-from segred._devices import to_numpy
 from segred._gather import gather
 from segred._matmul import sparse_dense_matmul
 from segred._matrices import COO, CSR
 from segred._segments import Segments
 from segred._sorted import segment_max, segment_mean, segment_min, segment_prod, segment_sqrt_n, segment_sum
 from segred._sparse import sparse_segment_mean, sparse_segment_sqrt_n, sparse_segment_sum
+from segred._stack import stack, unstack
 from segred._unique import unique_segment_sum
 from segred._unsorted import (
     unsorted_segment_max,
@@ -20,6 +21,7 @@ from segred._unsorted import (
     unsorted_segment_sqrt_n,
     unsorted_segment_sum,
 )
+from segred._vjp import vjp
 
 __version__ = "0.1.0"
 
@@ -44,6 +46,8 @@ __all__ = [
     "sparse_segment_mean",
     "sparse_segment_sqrt_n",
     "sparse_segment_sum",
+    "stack",
+    "testing",
     "to_numpy",
     "unique_segment_sum",
     "unsorted_segment_max",
@@ -52,4 +56,6 @@ __all__ = [
     "unsorted_segment_prod",
     "unsorted_segment_sqrt_n",
     "unsorted_segment_sum",
+    "unstack",
+    "vjp",
 ]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from segred._devices import as_any_array, as_array, describe, download
+from segred._arrays import as_any_array, as_array, describe, natively
+from segred._devices import download
 from segred._dtypes import FLOAT64, INT64, LARGEST_INT, DType, finite_range, is_integral, unsigned
 from segred._engine import Array, Backend, Shape
 
@@ -19,7 +20,17 @@ def as_ids(value: Any, name: str) -> Array:
     return array
 
 
+def as_offsets(value: Any, name: str) -> Array:
+    offsets = as_ids(value, name)
+    if len(offsets.shape) != 1 or not offsets.size:
+        raise ValueError(f"{name} must be 1-D with at least one entry, not of shape {offsets.shape}")
+    return offsets
+
+
 def as_integer(value: Any, name: str) -> int:
+    # A size that torch.compile left open must stay so.
+    if type(value) is int or type(value).__name__ == "SymInt":
+        return value
     try:
         if not isinstance(value, bool):
             return operator.index(value)
@@ -54,8 +65,8 @@ def require_rank(array: Array, name: str, rank: int, axes: str = "") -> None:
         raise ValueError(f"{name} must be {rank}-D{axes and f', ({axes})'}, not of shape {array.shape}")
 
 
-def as_axis(value: Any, name: str, shape: Shape, past_the_end: bool = False) -> int:
-    axis, rank = as_integer(value, "axis"), len(shape)
+def as_axis(value: Any, name: str, shape: Shape, rank: int | None = None, past_the_end: bool = False) -> int:
+    axis, rank = int(as_integer(value, "axis")), len(shape) if rank is None else rank
     if not -rank <= axis < rank + past_the_end:
         raise np.exceptions.AxisError(f"axis {axis} is out of range for {name} of shape {shape}")
     return axis + rank if axis < 0 else axis
@@ -108,7 +119,7 @@ def fill_bits(value: Any, dtype: DType, name: str) -> int:
     beyond_64_bits = isinstance(value, int) and not -(2**63) <= value < 2**64
     if beyond_64_bits and abs(value) > sys.float_info.max:
         raise ValueError(f"{name} is an integer of {value.bit_length()} bits, which is too large for any dtype")
-    fill = download(as_array(float(value) if beyond_64_bits else value, name))
+    fill = download(natively(as_array(float(value) if beyond_64_bits else value, name), name))
     if fill.ndim or fill.dtype.kind == "c":
         raise TypeError(f"{name} must be one real number, not {value!r}")
     with np.errstate(all="ignore"):

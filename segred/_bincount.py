@@ -2,15 +2,19 @@
 
 from typing import Any
 
-from segred import _reductions
+import numpy as np
+
 from segred._arguments import as_count, as_ids, require_rank
-from segred._determinism import as_flag, is_deterministic
-from segred._devices import as_array, backend_for, on_host
+from segred._arrays import as_array, exported
+from segred._determinism import as_flag
+from segred._dispatch import apply, entry, placed_like, settle
 from segred._dtypes import native, position_type
-from segred._reductions import Layout
-from segred._validation import Checks
+from segred._primitives import folds
+from segred._primitives.index import Index
+from segred._primitives.sums import Reduce
 
 
+@entry
 def bincount(
     x: Any,
     weights: Any = None,
@@ -38,7 +42,6 @@ def bincount(
     >>> segred.bincount([2, 0, 2], [1.0, 2.0, 4.0], length=2)
     array([2., 0.])
     """
-    deterministic, validate = is_deterministic(deterministic), as_flag(validate, "validate")
     x, minlength = as_ids(x, "x"), as_count(minlength, "minlength")
     length = None if length is None else as_count(length, "length")
     require_rank(x, "x", 1)
@@ -46,17 +49,12 @@ def bincount(
         weights = as_array(weights, "weights")
         if weights.shape != x.shape:
             raise ValueError(f"weights has shape {weights.shape}, but x has shape {x.shape}")
-    data = _reductions.ones(x.size, position_type(x.size)) if weights is None else weights
-
-    with backend_for(
-        {"x": x, "weights": data} if on_host(data) else {"weights": data, "x": x}, deterministic
-    ) as backend:
-        checks = Checks(backend, validate)
-        ids = checks.add("x", x, None, may_exceed=length is not None)
-        bins = max(minlength, checks.survey()[0].largest + 1) if length is None else length
-        reduction, layout = _reductions.plan("sum", native(data.dtype)), Layout(data, None, None, (), x.shape, ())
-        subject = f"{bins} bins (length, minlength, or the largest of x + 1)"
-        out = _reductions.compute(backend, reduction, layout, ids._replace(bound=bins, may_drop=True), subject)
-        # A fold's own check would object to the large values, and pass the negative ones.
-        checks.finish(kernels_ran=False)
-        return out
+        # Plain weights go with `x`, and others lead as data does.
+        weights = placed_like(weights, x) if isinstance(weights, np.ndarray) else weights
+    dtype = position_type(x.size) if weights is None else folds.default_result("sum", native(weights.dtype), False)[0]
+    by = Index(
+        "x", x.shape, length, x, validate=as_flag(validate, "validate"), may_exceed=length is not None, least=minlength
+    )
+    setting = settle(deterministic, [x] if weights is None else [weights, x])
+    subject = "{} bins (length, minlength, or the largest of x + 1)"
+    return exported(apply(Reduce("sum", weights, None, None, by, 0, dtype, setting, subject=subject)))

@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from segred import _crop_passes
 from segred._arguments import as_ids, as_shape, fill_bits, require_rank
-from segred._crop_passes import Request
-from segred._determinism import as_flag, is_deterministic
-from segred._devices import as_array
+from segred._arrays import as_array, exported, require_together
+from segred._determinism import as_flag
+from segred._dispatch import apply, entry, settle
 from segred._dtypes import FLOAT32
 from segred._engine import Array, Shape
+from segred._primitives.calls import Setting
+from segred._primitives.crop import BoxGradient, Crop, ImageGradient, Sampling
+from segred._primitives.index import Index
 
 _IMAGE_AXES, _CROP_AXES = "batch, height, width, depth", "boxes, crop height, crop width, depth"
 
 
+@entry
 def crop_and_resize(
     image: Any,
     boxes: Any,
@@ -35,7 +38,7 @@ def crop_and_resize(
         crop_size: The number of samples along y and along x. A single sample lies at the box's centre.
         method: "bilinear" or "nearest".
         extrapolation_value: The value of a sample outside the image.
-        deterministic: Changes nothing here, since crops have the same bits on every device anyway.
+        deterministic: The setting of the gradients. Crops have the same bits on every device anyway.
         validate: If false, boxes and their indices go unchecked, and a bad one lies outside the image.
 
     Returns:
@@ -48,10 +51,11 @@ def crop_and_resize(
     """
     image, crop_size = _as_pixels(image, "image", _IMAGE_AXES), as_shape(crop_size, "crop_size", 2)
     _require_sides(crop_size, f"crop_size is {crop_size}")
-    request = _request(boxes, box_indices, crop_size, image.shape, "image", method, deterministic, validate)
-    return _crop_passes.resample(request, image, fill_bits(extrapolation_value, FLOAT32, "extrapolation_value"))
+    shared = _shared({"image": image}, boxes, box_indices, crop_size, image.shape, method, deterministic, validate)
+    return exported(apply(Crop(image, *shared, fill_bits(extrapolation_value, FLOAT32, "extrapolation_value"))))
 
 
+@entry
 def crop_and_resize_grad_image(
     grads: Any,
     boxes: Any,
@@ -73,13 +77,13 @@ def crop_and_resize_grad_image(
            [0.375, 0.125]], dtype=float32)
     """
     grads, image_shape = _as_pixels(grads, "grads", _CROP_AXES), as_shape(image_shape, "image_shape", 4)
-    request = _request(
-        boxes, box_indices, grads.shape[1:3], image_shape, "image_shape", method, deterministic, validate
+    shared = _shared(
+        {"grads": grads}, boxes, box_indices, grads.shape[1:3], image_shape, method, deterministic, validate
     )
-    _require_crops(grads, request)
-    return _crop_passes.image_gradient(request, grads)
+    return exported(apply(ImageGradient(grads, *shared)))
 
 
+@entry
 def crop_and_resize_grad_boxes(
     grads: Any, image: Any, boxes: Any, box_indices: Any, *, deterministic: bool | None = None, validate: bool = True
 ) -> Any:
@@ -94,9 +98,9 @@ def crop_and_resize_grad_boxes(
     array([[4., 2., 4., 2.]], dtype=float32)
     """
     grads, image = _as_pixels(grads, "grads", _CROP_AXES), _as_pixels(image, "image", _IMAGE_AXES)
-    request = _request(boxes, box_indices, grads.shape[1:3], image.shape, "image", "bilinear", deterministic, validate)
-    _require_crops(grads, request)
-    return _crop_passes.box_gradient(request, grads, image)
+    arrays, crop_size = {"grads": grads, "image": image}, grads.shape[1:3]
+    shared = _shared(arrays, boxes, box_indices, crop_size, image.shape, "bilinear", deterministic, validate)
+    return exported(apply(BoxGradient(grads, image, *shared)))
 
 
 def _as_real(value: Any, name: str) -> Array:
@@ -117,24 +121,17 @@ def _require_sides(sides: Shape, fact: str) -> None:
         raise ValueError(f"{fact}, but a height and a width must be at least 1")
 
 
-def _require_crops(grads: Array, request: Request) -> None:
-    _require_sides(request.crop_size, f"grads has shape {grads.shape}")
-    if grads.shape != request.crops_shape:
-        raise ValueError(
-            f"grads has shape {grads.shape}, but the boxes and the image's depth need {request.crops_shape}"
-        )
-
-
-def _request(
+def _shared(
+    arrays: dict[str, Array],
     boxes: Any,
     box_indices: Any,
     crop_size: Shape,
     image_shape: Shape,
-    image_name: str,
     method: str,
     deterministic: bool | None,
     validate: bool,
-) -> Request:
+) -> tuple[Array, Sampling, Setting]:
+    """Check what the three operations have in common."""
     boxes, box_indices = _as_real(boxes, "boxes"), as_ids(box_indices, "box_indices")
     if boxes.shape == (0,):
         boxes = boxes.reshape((0, 4))
@@ -142,8 +139,17 @@ def _request(
         raise ValueError(f"boxes must have one row of [y1, x1, y2, x2] for each box, not the shape {boxes.shape}")
     if box_indices.shape != boxes.shape[:1]:
         raise ValueError(f"box_indices has shape {box_indices.shape}, but boxes has shape {boxes.shape}")
-    _require_sides(image_shape[1:3], f"{image_name} gives the images the shape {image_shape}")
+    _require_sides(image_shape[1:3], f"{'image has shape' if 'image' in arrays else 'image_shape is'} {image_shape}")
     if not isinstance(method, str) or method not in ("bilinear", "nearest"):
         raise ValueError(f"method must be 'bilinear' or 'nearest', not {method!r}")
-    settings = is_deterministic(deterministic), as_flag(validate, "validate")
-    return Request(boxes, box_indices, crop_size, image_shape, method == "nearest", *settings)
+    images = Index(
+        "box_indices", box_indices.shape, image_shape[0], box_indices, validate=as_flag(validate, "validate")
+    )
+    sampling, grads = Sampling(images, crop_size, image_shape, method == "nearest"), arrays.get("grads")
+    if grads is not None:
+        _require_sides(crop_size, f"grads has shape {grads.shape}")
+        if grads.shape != sampling.crops_shape:
+            raise ValueError(f"grads has shape {grads.shape}, but the boxes and the depth need {sampling.crops_shape}")
+    operands = {**arrays, "boxes": boxes, "box_indices": box_indices}
+    require_together(operands)
+    return boxes, sampling, settle(deterministic, list(operands.values()))

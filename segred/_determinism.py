@@ -2,10 +2,15 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
+
+# One variable reaches only the functions with "segment" in their name.
+SEGMENTS, OTHERS = "segments", "others"
 
 _mode: ContextVar[bool | None] = ContextVar("segred.deterministic_mode", default=None)
 _WORDS = {"1": True, "true": True, "0": False, "false": False, "": None}
@@ -23,9 +28,18 @@ def deterministic_mode(flag: bool) -> Iterator[None]:
     """
     token = _mode.set(as_flag(flag, "flag"))
     try:
-        yield
+        with _keying_jax(bool(flag)):
+            yield
     finally:
         _mode.reset(token)
+
+
+def _keying_jax(flag: bool) -> contextlib.AbstractContextManager[object]:
+    if "jax" not in sys.modules:
+        return contextlib.nullcontext()
+    from segred._frameworks.jax_library import MODE
+
+    return MODE(flag)
 
 
 def as_flag(value: object, name: str) -> bool:
@@ -35,14 +49,19 @@ def as_flag(value: object, name: str) -> bool:
     raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
-def is_deterministic(argument: bool | None, of_segments: bool = False) -> bool:
-    """Resolve the `deterministic` argument. One variable reaches only functions with "segment" in their name."""
-    if argument is not None:
-        return as_flag(argument, "deterministic")
+def chosen_mode() -> bool | None:
+    return _mode.get()
+
+
+def resolve_setting(setting: Any, by_library: bool = False) -> bool:
+    """Return a flag as a bool, or for `SEGMENTS` or `OTHERS` the default of such functions."""
+    if not isinstance(setting, str):
+        return bool(setting)
     if (flag := _mode.get()) is not None or (flag := _variable("SEGRED_DETERMINISTIC")) is not None:
         return flag
+    by_variable = _variable("TF_DETERMINISTIC_OPS")
     return bool(
-        _variable("TF_DETERMINISTIC_OPS") or (of_segments and _variable("TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS"))
+        by_variable or (setting == SEGMENTS and _variable("TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS")) or by_library
     )
 
 

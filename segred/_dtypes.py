@@ -16,8 +16,16 @@ _INT32_LIMIT = 2**31
 
 
 def is_bfloat16(dtype: DType) -> bool:
-    # By name, so that ml_dtypes need not be installed.
+    # By name, so that ml_dtypes is imported only for those who use it.
     return dtype.type.__name__ == "bfloat16"
+
+
+def named(name: str) -> DType:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
 
 
 def is_half(dtype: DType) -> bool:

@@ -5,7 +5,7 @@
 The records here go to kernels as they are, each array arriving as a pointer to its first element.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -14,6 +14,9 @@ from segred._dtypes import DType
 Shape: TypeAlias = tuple[int, ...]
 Array: TypeAlias = Any  # an ndarray, or a device array with the same shape, dtype and strides attributes
 Pointer: TypeAlias = Any  # an Array or None on the host, and its address in a kernel
+
+# Lends a backend a contiguous array for (shape, dtype, keep) from the caller's library, or declines with None.
+Allocator: TypeAlias = Callable[[Shape, DType, bool], Array | None]
 
 # Terms are folded left to right in runs of this length, and so are the runs' results. It fixes every result's bits.
 RUN = 256
@@ -131,6 +134,9 @@ class Crops(NamedTuple):
     channel_stride: int = 1
     grads: Pointer = None  # (samples, depth)
     grad_stride: int = 0
+    # Contiguous (count, 4) float32. With one or both, each sample stands for its derivative as the boxes move that way.
+    first_direction: Pointer = None
+    second_direction: Pointer = None
 
     @property
     def samples(self) -> int:
@@ -139,6 +145,8 @@ class Crops(NamedTuple):
 
 class Backend(Protocol):
     """One call's access to the device that holds its data. It is entered for the length of the call."""
+
+    is_ordered: bool  # whether it folds by ids in the fixed order
 
     def __enter__(self) -> "Backend": ...
 
@@ -153,17 +161,19 @@ class Backend(Protocol):
     def empty(self, shape: Shape, dtype: DType, keep: bool = True) -> Array:
         """Allocate an array. Without `keep` it lasts for this call only."""
 
-    def export(self, array: Array, shape: Shape) -> Any:
-        """Return a new array that may outlive the call as the caller's kind of array."""
+    def zeros(self, shape: Shape, dtype: DType, keep: bool = True) -> Array: ...
+
+    def one(self, dtype: DType) -> Array:
+        """Return an array of one integer 1, for this call only."""
+
+    def assign(self, out: Array, source: Array) -> None:
+        """Copy one contiguous array to another, converting it."""
 
     def contiguous(self, array: Array, dtype: DType, shape: Shape) -> Array:
         """Return a host or device array on this device: converted, broadcast to `shape`, and in C order."""
 
     def copy(self, array: Array, dtype: DType) -> Array:
         """Return a converted copy in C order, which may outlive the call."""
-
-    def conjugate(self, array: Array) -> Array:
-        """Return the conjugates of a complex host or device array, in C order."""
 
     def readable(self, array: Array, any_strides: bool = False) -> Array:
         """Return a host or device array as kernels read it: aligned, native, and by default with adjacent columns."""
@@ -208,8 +218,8 @@ class Backend(Protocol):
         """Wait, and return the ids in range that are present, ascending; the terms' segments among those; and whether
         any id broke its rule."""
 
-    def adopt(self, grouping: Grouping) -> Grouping:
-        """Return a grouping that an earlier call made, ready for use here."""
+    def guarded(self, grouping: Grouping, count: int) -> Grouping:
+        """Return a grouping from outside, or if it breaks `grouping_rules` one of empty segments. It does not wait."""
 
     def for_several_folds(self, ids: Ids) -> Ids | Grouping:
         """Return the best form of `ids` for several folds."""
@@ -217,18 +227,38 @@ class Backend(Protocol):
     def fold(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending, keep: bool = True) -> Array:
         """Return the (panels, segments, width) results. Without `keep` they last for this call only."""
 
-    def gather(self, terms: Terms, keep: bool = True) -> Array:
-        """Return the (panels, count, width) rows that the indices select. One out of range selects zeros."""
+    def gather(self, terms: Terms, dtype: DType, keep: bool = True) -> Array:
+        """Return the (panels, count, width) terms themselves. One whose index is out of range is 0."""
+
+    def row_dot(self, left: Terms, right: Terms, groups: int, dtype: DType) -> Array:
+        """Return the (panels, count, groups) dots of equal shares of two rows, computed in `dtype`."""
+
+    def others(self, values: Array, tangents: Array | None, grouping: Grouping) -> Array:
+        """For contiguous (panels, count, width) values, return the product of the others in each one's segment.
+
+        With tangents, return its derivative in their direction. A dropped term gets 0.
+        """
+
+    def map(self, rule: str, operands: Sequence[Array], shape: Shape, dtype: DType, keep: bool = True) -> Array:
+        """Apply an elementwise rule to host or device arrays of the result's rank, whose axes of length 1 repeat."""
 
     def sample(self, job: str, crops: Crops, nearest: bool) -> None:
         """Write `CROPS`, `TAPS` or `BOX_TERMS`. A box that is not finite or has no image lies outside."""
 
-    def divide(self, totals: Array, estimates: Array | None, divisors: Array, scaling: int, out: DType) -> Array:
-        """Divide results of `fold` by others, of shape (panels or 1, segments, weight groups).
-
-        `estimates` are the same totals in float64, for integer totals that may have wrapped.
-        """
-
 
 def segment_count(by: Ids | Grouping) -> int:
     return by.bound if isinstance(by, Ids) else by.segments
+
+
+def grouping_rules(grouping: Grouping, count: int) -> list[Ids]:
+    """Return what a grouping of `count` terms must obey for kernels to stay within their arrays."""
+    offsets = Ids(grouping.offsets, grouping.segments + 1, count + 1, may_drop=False, ascending=True)
+    return [offsets] if grouping.order is None else [offsets, Ids(grouping.order, count, count, False, False)]
+
+
+def c_strides(shape: Shape, dtype: DType) -> Shape:
+    strides, stride = [], dtype.itemsize
+    for length in reversed(shape):
+        strides.append(stride)
+        stride *= length
+    return tuple(reversed(strides))

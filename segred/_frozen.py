@@ -1,5 +1,6 @@
 """The base of objects whose checks stay true because they cannot be changed."""
 
+import sys
 from typing import NoReturn, Self
 
 
@@ -8,6 +9,8 @@ class Frozen:
 
     @classmethod
     def _holding(cls, **fields: object) -> Self:
+        if "jax" in sys.modules:
+            import segred._frameworks.jax_trees  # noqa: F401  (it makes these classes pytrees)
         frozen = object.__new__(cls)
         for name, value in fields.items():
             object.__setattr__(frozen, name, value)

@@ -1,17 +1,18 @@
 """Selects rows by index: the transpose of an unsorted segment sum."""
 
-import math
 from typing import Any
 
-from segred._arguments import as_axis, require_room
-from segred._determinism import as_flag, is_deterministic
-from segred._devices import as_array, backend_for
+from segred._arguments import as_axis
+from segred._arrays import as_array, exported, require_together
+from segred._determinism import as_flag
+from segred._dispatch import apply, entry, settle
 from segred._dtypes import native
-from segred._engine import terms_of
-from segred._segments import Segments, ids_from
-from segred._validation import Checks
+from segred._primitives.index import Index
+from segred._primitives.sums import Gather
+from segred._segments import Segments, index_of, kept_ids
 
 
+@entry
 def gather(
     params: Any, indices: Any, axis: int = 0, *, deterministic: bool | None = None, validate: bool = True
 ) -> Any:
@@ -22,7 +23,7 @@ def gather(
         indices: Integers of any shape. A negative one, or one too large, is an `IndexError`. A `Segments` of at most
             ``params.shape[axis]`` segments stands for its ids, and a row that it drops comes out as zeros.
         axis: The axis of `params` that the axes of `indices` replace.
-        deterministic: Changes nothing here, since a gather does no arithmetic.
+        deterministic: The setting of the gradient, which is an unsorted segment sum.
         validate: If false, the indices go unchecked, and one out of range gives zeros.
 
     >>> segred.gather([[1, 2], [3, 4]], [1, 1, 0])
@@ -30,28 +31,14 @@ def gather(
            [3, 4],
            [1, 2]])
     """
-    is_deterministic(deterministic)  # only to refuse a bad setting
-    validate, params = as_flag(validate, "validate"), as_array(params, "params")
-    axis = as_axis(axis, "params", params.shape)
-    before, (rows, *after) = params.shape[:axis], params.shape[axis:]
-    if isinstance(indices, Segments):
-        validate = False
-        if indices.num_segments > rows:
-            raise ValueError(
-                f"indices is a Segments of {indices.num_segments}, but params has {rows} along axis {axis}"
-            )
-    indices = ids_from(indices, "indices")
-    shape, dtype = (*before, *indices.shape, *after), native(params.dtype)
-
-    with backend_for({"params": params, "indices": indices}) as backend:
-        require_room(backend, f"gathered values of shape {shape}", shape, dtype)
-        checks = Checks(backend, validate)
-        ids = checks.add("indices", indices, rows)
-        if size := math.prod(shape):
-            params, flat = backend.narrowed(params, axis, ids.values.reshape((ids.count,)))
-            data = backend.panels(params, (math.prod(before), params.shape[axis], math.prod(after)))
-            out = backend.gather(terms_of(data, flat, ids.count))
-        else:
-            out = backend.empty(shape, dtype)
-        checks.finish(kernels_ran=size > 0)
-        return backend.export(out, shape)
+    params = as_array(params, "params")
+    axis, is_grouped = as_axis(axis, "params", params.shape), isinstance(indices, Segments)
+    length = params.shape[axis]
+    rows = index_of(indices, "indices", None if is_grouped else length, as_flag(validate, "validate"))
+    require_together({"params": params, "indices": rows.given})
+    setting = settle(deterministic, [params, rows.given])
+    if rows.limit > length:
+        raise ValueError(f"indices is a Segments of {rows.bound}, but params has {length} along axis {axis}")
+    if rows.limit < length:  # the gradient needs more segments than it has
+        rows, setting = Index(rows.name, rows.shape, length, kept_ids(rows)), True
+    return exported(apply(Gather(params, None, rows, axis, native(params.dtype), setting)))

@@ -1,18 +1,23 @@
 """A sparse matrix times a dense one, as a weighted sum of the dense one's rows."""
 
+import sys
 from typing import Any
 
-from segred import _reductions, _scipy
+from segred import _scipy
 from segred._arguments import require_factor_type
-from segred._determinism import as_flag, is_deterministic
-from segred._devices import as_array, backend_for, on_host
+from segred._arrays import as_array, exported, is_on_gpu, require_together
+from segred._determinism import as_flag
+from segred._dispatch import apply, entry, is_inert, settle
 from segred._dtypes import native
-from segred._engine import Grouping
+from segred._entries import Entries
 from segred._matrices import Matrix
-from segred._pattern import permuted
-from segred._reductions import Layout
+from segred._primitives import folds
+from segred._primitives.calls import Operand
+from segred._primitives.pointwise import Map
+from segred._primitives.sums import Reduce
 
 
+@entry
 def sparse_dense_matmul(
     a: Any,
     b: Any,
@@ -25,13 +30,13 @@ def sparse_dense_matmul(
     """Return ``a @ b`` for a sparse `a` and a dense `b`.
 
     Args:
-        a: A `CSR`, a `COO`, or a SciPy sparse matrix of any format. SciPy's are checked, and sorted if need be, at
-            every call. Its values are converted to the type that `b` is summed in.
+        a: A `CSR`, a `COO`, or a sparse matrix of SciPy, CuPy or PyTorch. Those are checked, and sorted if need
+            be, at every call. Its values are converted to the type that `b` is summed in.
         b: A matrix or a vector. The work runs where it lives.
         adjoint_a: Use the conjugate transpose of `a`.
         adjoint_b: Use the conjugate transpose of `b`, which for a vector is its conjugate.
         deterministic: If true, each element is its entries' products, in stored order, summed as a segment is.
-        validate: If false, a SciPy matrix's indices go unchecked, and one out of range drops its entry or
+        validate: If false, the indices of another library's matrix go unchecked, and one out of range drops its entry or
             selects a row of zeros.
 
     Returns:
@@ -42,33 +47,45 @@ def sparse_dense_matmul(
     array([[12., 20.],
            [40., 80.]])
     """
-    deterministic, validate = is_deterministic(deterministic), as_flag(validate, "validate")
     adjoint_a, adjoint_b = as_flag(adjoint_a, "adjoint_a"), as_flag(adjoint_b, "adjoint_b")
-    values, pattern = (a._values, a._pattern) if isinstance(a, Matrix) else _scipy.entries_of(a, validate)
-    b = given_b = as_array(b, "b")
+    entries, b = _entries(a, as_flag(validate, "validate")), as_array(b, "b")
     if len(b.shape) not in (1, 2):
         raise ValueError(f"b must be 1-D or 2-D, not of shape {b.shape}")
-    b, (height, inner) = b.transpose() if adjoint_b else b, pattern.shape[:: -1 if adjoint_a else 1]
-    if b.shape[0] != inner:
+    shape, axis, values = (entries.rows.bound, entries.columns.bound), int(adjoint_a), entries.values
+    inner, b_inner = shape[1 - axis], b.shape[-1 if adjoint_b else 0]
+    if inner != b_inner:
         raise ValueError(
-            f"a of shape {pattern.shape} and b of shape {given_b.shape} have the inner dimensions {inner} and "
-            f"{b.shape[0]}, with {adjoint_a=} and {adjoint_b=}"
+            f"a of shape {shape} and b of shape {b.shape} have the inner dimensions {inner} and {b_inner}, "
+            f"with {adjoint_a=} and {adjoint_b=}"
         )
     require_factor_type("a", values.dtype, "b", b.dtype)
+    require_together({"b": b, "a": values})
+    setting = settle(deterministic, [b, values])
 
     # A sort that is kept pays from the second product on. The atomic kernels need none.
-    sorts = isinstance(a, Matrix) and (deterministic or on_host(b)) and all(b.shape[1:])
-    # This queues work on a's stream, so it comes before b's stream is made to wait for that one.
-    by, indices, order = pattern.sorted_walk(adjoint_a) if sorts else pattern.stored_walk(adjoint_a)
-    with backend_for({"b": b, "a": values}, deterministic) as backend:
-        by = backend.adopt(by) if isinstance(by, Grouping) else by._replace(values=backend.integers(by.values))
-        if order is not None:
-            values = permuted(backend, values, order, keep=False)
-        if adjoint_a and values.dtype.kind == "c":
-            values = backend.conjugate(values)
-        b, indices = backend.narrowed(b, 0, backend.integers(indices))
-        if adjoint_b and b.dtype.kind == "c":
-            b = backend.conjugate(b)
-        layout = Layout(b, indices, values, (), values.shape, b.shape[1:])
-        reduction, subject = _reductions.plan("sum", native(b.dtype)), f"the product's {height} rows"
-        return _reductions.compute(backend, reduction, layout, by, subject)
+    sorts = b.size > 0 and (setting is not False or not is_on_gpu(b))
+    entries = entries.prepared(axis, sorts)
+    if not (is_inert(b) and is_inert(values)):  # gradients go the other way
+        entries = entries.prepared(1 - axis, sorts and not is_inert(b))
+    by, rows = (entries.columns, entries.rows) if adjoint_a else (entries.rows, entries.columns)
+    values, b = _conjugate(values) if adjoint_a else values, _conjugate(b).transpose() if adjoint_b else b
+    dtype = folds.default_result("sum", native(b.dtype), False)[0]
+    return exported(apply(Reduce("sum", b, values, rows, by, 0, dtype, setting, subject="the product's {} rows")))
+
+
+def _entries(a: Any, validate: bool) -> Entries:
+    if isinstance(a, Matrix):
+        return a._entries()
+    if any(module and module.issparse(a) for module in map(sys.modules.get, ("scipy.sparse", "cupyx.scipy.sparse"))):
+        return _scipy.entries_of(a, validate)
+    if str(getattr(a, "layout", "")).startswith("torch.sparse"):
+        from segred._frameworks.torch_sparse import entries_of
+
+        return entries_of(a, validate)
+    raise TypeError(
+        f"a must be a segred.CSR or COO, or a sparse matrix of SciPy, CuPy or PyTorch, not {type(a).__name__}"
+    )
+
+
+def _conjugate(x: Operand) -> Operand:
+    return apply(Map("conjugate", x, None, x.shape, native(x.dtype))) if x.dtype.kind == "c" else x

@@ -2,55 +2,78 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Self
 
+import numpy as np
+
 from segred._arguments import as_shape
-from segred._devices import as_array, backend_for, device_name, download, on_host
+from segred._arrays import as_array, device_name, exported, to_numpy
+from segred._determinism import as_flag
+from segred._dispatch import apply, apply_all, entry, placed_like
 from segred._dtypes import INT64, DType, native
-from segred._engine import Array
+from segred._entries import Entries, Side, entries_from
 from segred._frozen import Frozen
-from segred._pattern import Pattern, Side, checked_pattern
+from segred._primitives.index import Index
+from segred._primitives.pointwise import Map
+from segred._primitives.structure import Keep
 
 
 class Matrix(Frozen):
-    __slots__ = ("_pattern", "_values")
-    _pattern: Pattern
-    _values: Array
+    __slots__ = ("_shape", "_sides", "_trusted", "_values")
+    _values: Any
+    _shape: tuple[int, ...]
+    _sides: list[tuple[Any, ...]]  # for rows and columns: ids, offsets, order and partners. Products fill them in
+    _trusted: bool
 
     @classmethod
-    def _of(cls, values: Any, name: str, rows: Side, columns: Side) -> Self:
-        values = as_array(values, name, if_empty=INT64)
-        pattern = checked_pattern(values, name, (rows, columns), validate=True, keep=True)
-        # A view keeps its shape and dtype, whatever is done to the caller's array.
-        return cls._holding(_pattern=pattern, _values=values.view() if on_host(values) else values)
+    def _of(cls, values: Any, shape: tuple[int, ...], sides: list[tuple[Any, ...]], trusted: bool) -> Self:
+        return cls._holding(_values=values, _shape=shape, _sides=sides, _trusted=trusted)
+
+    def _with_values(self, values: Any) -> Self:
+        return self._of(values, self._shape, self._sides, self._trusted)
+
+    def _entries(self) -> Entries:
+        values = as_array(self._values, "a")
+        rows, columns = (
+            Index("a", values.shape, bound).holding(*parts, trusted=self._trusted)
+            for bound, parts in zip(self._shape, self._sides, strict=True)
+        )
+        return Entries(values, rows, columns, self._sides)
+
+    @property
+    def values(self) -> Any:
+        """The stored values. For a matrix that is a gradient, the gradient of each."""
+        return self._values
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._pattern.shape
+        return self._shape
 
     @property
     def nnz(self) -> int:
         """The number of stored entries, duplicates and zeros included."""
-        return self._pattern.rows.count
+        return self._values.shape[0]
 
     @property
     def dtype(self) -> DType:
-        dtype: DType = self._values.dtype
-        return dtype
+        return self._values.dtype
 
     def __repr__(self) -> str:
-        fields = f"shape={self.shape}, nnz={self.nnz}, dtype={self.dtype}, device={device_name(self._values)!r}"
-        return f"{type(self).__name__}({fields})"
+        device = device_name(as_array(self._values, "values"))
+        return f"{type(self).__name__}(shape={self.shape}, nnz={self.nnz}, dtype={self.dtype}, device={device!r})"
 
-    def __deepcopy__(self, memo: object) -> Self:
-        with backend_for({"values": self._values}) as backend:
-            return self._holding(_pattern=self._pattern, _values=backend.copy(self._values, native(self.dtype)))
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        values = as_array(self._values, "values")
+        if hasattr(self._values, "__deepcopy__"):  # a copy of a model must go on sharing its parameter with the matrix
+            return self._with_values(copy.deepcopy(self._values, memo))
+        return self._with_values(exported(apply(Map("copy", values, None, values.shape, native(values.dtype)))))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle is a public call, so it outlasts any change to how entries are held.
-        return type(self), (tuple(map(download, (self._values, *self._index_arrays()))), self.shape)
+        return type(self), (tuple(map(to_numpy, (self._values, *self._index_arrays()))), self.shape)
 
-    def _index_arrays(self) -> tuple[Array, Array]:
+    def _index_arrays(self) -> tuple[Any, Any]:
         raise NotImplementedError
 
 
@@ -59,7 +82,7 @@ class CSR(Matrix):
 
     A row's entries may have any order, and duplicates stay separate terms. The matrix lives where `data` does. It
     checks and copies `indices` and `indptr`, and keeps the sort that its first adjoint product makes. It does not copy
-    `data`, so a product sees later changes to it. A pickled one comes back on the host.
+    `data`, so a product sees later changes to it, and gradients reach it. A pickled one comes back on the host.
 
     >>> a = segred.CSR(([1.0, 2.0, 4.0], [2, 0, 2], [0, 2, 3]), shape=(2, 3))
     >>> a
@@ -71,12 +94,13 @@ class CSR(Matrix):
     __slots__ = ()
     __module__ = "segred"  # pickles name it, so it must not follow the file
 
-    def __new__(cls, arrays: tuple[Any, Any, Any], shape: tuple[int, int]) -> CSR:
-        (data, indices, indptr), (height, width) = _three(arrays, "data, indices, indptr"), as_shape(shape, "shape", 2)
-        return cls._of(data, "data", Side("indptr", indptr, height, compressed=True), Side("indices", indices, width))
+    def __new__(cls, arrays: tuple[Any, Any, Any], shape: tuple[int, int], *, validate: bool = True) -> CSR:
+        (data, indices, indptr), lengths = _three(arrays, "data, indices, indptr"), as_shape(shape, "shape", 2)
+        data, indptr, indices = keep_entries((data, indptr, indices), ("data", "indptr", "indices"), lengths, validate)
+        return cls._of(data, lengths, [(None, indptr, None, None), (indices, None, None, None)], bool(validate))
 
-    def _index_arrays(self) -> tuple[Array, Array]:
-        return self._pattern.columns.ids.values, self._pattern.rows.grouping.offsets
+    def _index_arrays(self) -> tuple[Any, Any]:
+        return self._sides[1][0], self._sides[0][1]
 
 
 class COO(Matrix):
@@ -84,7 +108,7 @@ class COO(Matrix):
 
     Entries may have any order, and duplicates stay separate terms. The matrix lives where `values` does. It checks and
     copies `rows` and `cols`, and keeps the sorts that its first plain and adjoint products make. It does not copy
-    `values`, so a product sees later changes to them. A pickled one comes back on the host.
+    `values`, so a product sees later changes to them, and gradients reach them. A pickled one comes back on the host.
 
     >>> a = segred.COO(([4.0, 1.0, 2.0], [1, 0, 0], [2, 2, 0]), shape=(2, 3))
     >>> segred.sparse_dense_matmul(a, [1.0, 10.0], adjoint_a=True)
@@ -94,16 +118,28 @@ class COO(Matrix):
     __slots__ = ()
     __module__ = "segred"
 
-    def __new__(cls, arrays: tuple[Any, Any, Any], shape: tuple[int, int]) -> COO:
-        (values, rows, cols), (height, width) = _three(arrays, "values, rows, cols"), as_shape(shape, "shape", 2)
-        return cls._of(values, "values", Side("rows", rows, height), Side("cols", cols, width))
+    def __new__(cls, arrays: tuple[Any, Any, Any], shape: tuple[int, int], *, validate: bool = True) -> COO:
+        arrays, lengths = _three(arrays, "values, rows, cols"), as_shape(shape, "shape", 2)
+        values, rows, cols = keep_entries(arrays, ("values", "rows", "cols"), lengths, validate)
+        return cls._of(values, lengths, [(rows, None, None, None), (cols, None, None, None)], True)
 
-    def _index_arrays(self) -> tuple[Array, Array]:
-        return self._pattern.rows.ids.values, self._pattern.columns.ids.values
+    def _index_arrays(self) -> tuple[Any, Any]:
+        return self._sides[0][0], self._sides[1][0]
+
+
+@entry
+def keep_entries(arrays: Any, names: tuple[str, str, str], shape: tuple[int, ...], validate: bool) -> tuple[Any, ...]:
+    """Return the values, and checked copies of the arrays for rows and columns, of the same kind and device."""
+    values = as_array(arrays[0], names[0], if_empty=INT64)
+    sides = Side(names[1], arrays[1], shape[0], compressed=names[1] == "indptr"), Side(names[2], arrays[2], shape[1])
+    _, rows, columns, _ = entries_from(values, names[0], *sides, as_flag(validate, "validate"))
+    kept = (placed_like(each, values) for each in apply_all(Keep((rows, columns))))
+    # A view keeps its shape and dtype, whatever is done to the caller's array.
+    return tuple(map(exported, (values.view() if isinstance(values, np.ndarray) else values, *kept)))
 
 
 def _three(arrays: Any, names: str) -> Any:
-    if not isinstance(arrays, tuple | list):
+    if not isinstance(arrays, (tuple, list)):
         raise TypeError(f"arrays must be the tuple ({names}), not of type {type(arrays).__name__}")
     if len(arrays) != 3:
         raise ValueError(f"arrays must be the tuple ({names}), not one of {len(arrays)} items")

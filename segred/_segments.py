@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from segred._arguments import as_ids, as_segment_count, count_of_segments
+from segred._arguments import as_ids, as_offsets, as_segment_count
+from segred._arrays import device_name, exported, to_numpy
 from segred._determinism import as_flag
-from segred._devices import backend_for, device_name, download
-from segred._engine import Array
+from segred._dispatch import apply, apply_all, entry, may_keep
 from segred._frozen import Frozen
-from segred._partition import Partition, add_offsets, as_offsets, group
-from segred._validation import Checks
+from segred._primitives.calls import Operand
+from segred._primitives.index import Index
+from segred._primitives.structure import Group, Keep, Members
 
 
 class Segments(Frozen):
@@ -27,24 +28,19 @@ class Segments(Frozen):
     array([2., 0., 5., 0.])
     """
 
-    __slots__ = ("_partition", "_shape")
+    __slots__ = ("_arrays", "_count", "_shape", "_trusted")
     __module__ = "segred"  # pickles name it, so it must not follow the file
-    _partition: Partition
+    _arrays: tuple[Any, Any, Any]  # ids, offsets and order, of the ids' own kind
+    _count: int
     _shape: tuple[int, ...]
+    _trusted: bool
 
     def __new__(cls, segment_ids: Any, num_segments: int | None = None, *, validate: bool = True) -> Segments:
-        count, validate = as_segment_count(num_segments), as_flag(validate, "validate")
         if isinstance(segment_ids, Segments):
-            require_count(segment_ids, count)
+            index_of(segment_ids, "segment_ids", as_segment_count(num_segments), as_flag(validate, "validate"))
             return segment_ids
-        given = as_ids(segment_ids, "segment_ids")
-        with backend_for({"segment_ids": given}) as backend:
-            checks = Checks(backend, validate)
-            ids = checks.add("segment_ids", given, count, may_drop=True)
-            if validate or count is None:
-                survey = checks.survey()[0]
-                ids = ids._replace(bound=survey.largest + 1 if count is None else count, ascending=survey.ascending)
-            return cls._of(Partition(group(backend, ids, count_of_segments(ids.bound)), ids.count), given.shape)
+        ids, offsets, order = group_ids(segment_ids, num_segments, validate)
+        return cls._of((ids, offsets, order if order.shape[0] else None), tuple(ids.shape), offsets.shape[0] - 1, True)
 
     @classmethod
     def from_offsets(cls, offsets: Any) -> Segments:
@@ -56,19 +52,23 @@ class Segments(Frozen):
         array([3, 0, 4])
         """
         given = as_offsets(offsets, "offsets")
-        with backend_for({"offsets": given}) as backend:
-            checks = Checks(backend, validate=True)
-            ids = add_offsets(checks, given, "offsets")
-            partition = Partition.from_offsets(backend, ids, checks.survey()[0], "offsets")
-        return cls._of(partition, (partition.count,))
+        if not may_keep(given):
+            raise ValueError("offsets cannot be traced, since their last value is a shape; pass in a Segments instead")
+        # With no shape to match, the offsets may end anywhere.
+        kept = apply(Keep((Index("offsets", (), given.size - 1, offsets=given, validate=True),)))
+        offsets = exported(kept)
+        return cls._of((None, offsets, None), (int(to_numpy(offsets[-1:])[0]),), given.size - 1, True)
 
     @classmethod
-    def _of(cls, partition: Partition, shape: tuple[int, ...]) -> Segments:
-        return cls._holding(_partition=partition, _shape=shape)
+    def _of(cls, arrays: tuple[Any, Any, Any], shape: tuple[int, ...], count: int, trusted: bool) -> Segments:
+        return cls._holding(_arrays=arrays, _shape=shape, _count=count, _trusted=trusted)
+
+    def _index(self, name: str) -> Index:
+        return Index(name, self._shape, self._count).holding(*self._arrays, None, trusted=self._trusted)
 
     @property
     def num_segments(self) -> int:
-        return self._partition.segments
+        return self._count
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,7 +76,7 @@ class Segments(Frozen):
         return self._shape
 
     def __repr__(self) -> str:
-        device = device_name(self._partition.grouping.offsets)
+        device = device_name(self._index("segments").offsets)
         return f"Segments(shape={self.shape}, num_segments={self.num_segments}, device={device!r})"
 
     def __deepcopy__(self, memo: object) -> Segments:
@@ -84,14 +84,28 @@ class Segments(Frozen):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle is a public call, so it outlasts any change to how groups are held.
-        return Segments, (download(self._partition.ids.values).reshape(self.shape), self.num_segments)
+        ids = to_numpy(exported(kept_ids(self._index("segments"))))
+        return Segments, (ids, self.num_segments)
 
 
-def require_count(segments: Segments, num_segments: int | None) -> None:
-    if num_segments not in (None, segments.num_segments):
-        raise ValueError(f"num_segments is {num_segments}, but segment_ids is a Segments of {segments.num_segments}")
+@entry
+def group_ids(segment_ids: Any, num_segments: int | None, validate: bool) -> tuple[Any, ...]:
+    by = index_of(
+        segment_ids, "segment_ids", as_segment_count(num_segments), as_flag(validate, "validate"), may_drop=True
+    )
+    return tuple(map(exported, apply_all(Group(by, may_skip_order=may_keep(by.ids)))))
 
 
-def ids_from(value: Any, name: str) -> Array:
-    """Return ids as an array. Those of a `Segments` are -1 where it drops a row."""
-    return value._partition.ids.values.reshape(value.shape) if isinstance(value, Segments) else as_ids(value, name)
+def index_of(value: Any, name: str, bound: int | None, validate: bool, **rule: Any) -> Index:
+    """Take in ids that should obey a rule, or a `Segments`."""
+    if not isinstance(value, Segments):
+        ids = as_ids(value, name)
+        return Index(name, ids.shape, bound, ids, validate=validate, **rule)
+    if bound is not None and bound != value.num_segments:
+        raise ValueError(f"num_segments is {bound}, but {name} is a Segments of {value.num_segments}")
+    return value._index(name)
+
+
+def kept_ids(index: Index) -> Operand:
+    """Return the ids of a `Segments`, with -1 for each row that it drops."""
+    return apply(Members(index._replace(ids=None)))

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from segred._dispatch import entry
 from segred._reduce import SORTED, reduce_segments
 
 
+@entry
 def segment_sum(
     data: Any,
     segment_ids: Any,
@@ -31,6 +33,7 @@ def segment_sum(
     )
 
 
+@entry
 def segment_prod(
     data: Any,
     segment_ids: Any,
@@ -50,6 +53,7 @@ def segment_prod(
     return reduce_segments(SORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis=axis)
 
 
+@entry
 def segment_min(
     data: Any,
     segment_ids: Any,
@@ -73,6 +77,7 @@ def segment_min(
     )
 
 
+@entry
 def segment_max(
     data: Any,
     segment_ids: Any,
@@ -96,6 +101,7 @@ def segment_max(
     )
 
 
+@entry
 def segment_mean(
     data: Any,
     segment_ids: Any,
@@ -120,6 +126,7 @@ def segment_mean(
     )
 
 
+@entry
 def segment_sqrt_n(
     data: Any,
     segment_ids: Any,

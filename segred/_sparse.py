@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from segred._dispatch import entry
 from segred._reduce import SPARSE, reduce_segments
 
 
+@entry
 def sparse_segment_sum(
     data: Any,
     indices: Any,
@@ -29,6 +31,7 @@ def sparse_segment_sum(
     )
 
 
+@entry
 def sparse_segment_mean(
     data: Any,
     indices: Any,
@@ -51,6 +54,7 @@ def sparse_segment_mean(
     )
 
 
+@entry
 def sparse_segment_sqrt_n(
     data: Any,
     indices: Any,

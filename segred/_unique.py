@@ -2,16 +2,19 @@
 
 from typing import Any
 
-from segred import _reductions
 from segred._arguments import as_ids_axis
-from segred._determinism import as_flag, is_deterministic
-from segred._devices import as_array, backend_for
-from segred._dtypes import native
-from segred._reductions import Layout
-from segred._segments import ids_from
-from segred._validation import Checks
+from segred._arrays import as_array, exported, is_on_gpu, require_together
+from segred._determinism import SEGMENTS, as_flag
+from segred._dispatch import apply, apply_all, entry, placed_like, settle
+from segred._dtypes import native, position_type
+from segred._primitives import folds
+from segred._primitives.index import Index
+from segred._primitives.structure import Unique
+from segred._primitives.sums import Reduce
+from segred._segments import index_of
 
 
+@entry
 def unique_segment_sum(
     data: Any, segment_ids: Any, *, deterministic: bool | None = None, validate: bool = True
 ) -> tuple[Any, Any]:
@@ -25,14 +28,17 @@ def unique_segment_sum(
     >>> segred.unique_segment_sum([1.0, 2.0, 4.0], [10**15, 7, 10**15])
     (array([               7, 1000000000000000]), array([2., 5.]))
     """
-    is_deterministic(deterministic, of_segments=True)  # only to refuse a bad setting
-    validate, data, given = as_flag(validate, "validate"), as_array(data, "data"), ids_from(segment_ids, "segment_ids")
-    as_ids_axis(0, data.shape, given.shape)
-    layout = Layout(data, None, None, (), given.shape, data.shape[len(given.shape) :])
-    with backend_for({"data": data, "segment_ids": given}) as backend:
-        checks = Checks(backend, validate)
-        present, by, faulty = backend.unique(checks.add("segment_ids", given, None, may_drop=True))
-        if faulty and validate:
-            checks.survey()
-        sums = _reductions.compute(backend, _reductions.plan("sum", native(data.dtype)), layout, by)
-        return backend.export(backend.copy(present, native(given.dtype)), present.shape), sums
+    data, by = (
+        as_array(data, "data"),
+        index_of(segment_ids, "segment_ids", None, as_flag(validate, "validate"), may_drop=True),
+    )
+    as_ids_axis(0, data.shape, by.shape)
+    require_together({"data": data, "segment_ids": by.given})
+    settle(deterministic, [data], SEGMENTS)  # only to refuse a bad setting
+    by, grouped = by._replace(bound=by.limit), bool(is_on_gpu(by.given))
+    present, *parts = apply_all(
+        Unique(by, grouped, position_type(by.limit) if by.ids is None else native(by.ids.dtype))
+    )
+    ranks = Index(by.name, by.shape, present.shape[0], *((None, *parts) if grouped else parts))
+    sums = Reduce("sum", data, None, None, ranks, 0, folds.default_result("sum", native(data.dtype), False)[0], True)
+    return exported(placed_like(present, data)), exported(apply(sums))

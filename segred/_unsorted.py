@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from segred._dispatch import entry
 from segred._reduce import UNSORTED, reduce_segments
 
 
+@entry
 def unsorted_segment_sum(
     data: Any,
     segment_ids: Any,
@@ -40,6 +42,7 @@ def unsorted_segment_sum(
     )
 
 
+@entry
 def unsorted_segment_prod(
     data: Any,
     segment_ids: Any,
@@ -59,6 +62,7 @@ def unsorted_segment_prod(
     return reduce_segments(UNSORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis=axis)
 
 
+@entry
 def unsorted_segment_min(
     data: Any,
     segment_ids: Any,
@@ -82,6 +86,7 @@ def unsorted_segment_min(
     )
 
 
+@entry
 def unsorted_segment_max(
     data: Any,
     segment_ids: Any,
@@ -105,6 +110,7 @@ def unsorted_segment_max(
     )
 
 
+@entry
 def unsorted_segment_mean(
     data: Any,
     segment_ids: Any,
@@ -129,6 +135,7 @@ def unsorted_segment_mean(
     )
 
 
+@entry
 def unsorted_segment_sqrt_n(
     data: Any,
     segment_ids: Any,

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import segred
+from segred import _dispatch
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -61,3 +62,11 @@ def rng():
 def _no_settings(monkeypatch):
     for name in ("SEGRED_DETERMINISTIC", "TF_DETERMINISTIC_OPS", "TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    """The setting of each primitive that runs."""
+    seen, backend_for = [], _dispatch.backend_for
+    monkeypatch.setattr(_dispatch, "backend_for", lambda *args: seen.extend(args[1:2]) or backend_for(*args))
+    return seen

@@ -7,9 +7,14 @@ import pytest
 from oracle import wild
 
 import segred
-from segred._determinism import is_deterministic
+from segred._determinism import SEGMENTS
+from segred._dispatch import settle
 
 OWN, TF, TF_SEGMENT = "SEGRED_DETERMINISTIC", "TF_DETERMINISTIC_OPS", "TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS"
+
+
+def is_deterministic(argument):
+    return settle(argument, [], SEGMENTS)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +33,7 @@ OWN, TF, TF_SEGMENT = "SEGRED_DETERMINISTIC", "TF_DETERMINISTIC_OPS", "TF_USE_DE
 def test_variables(monkeypatch, variables, want):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert is_deterministic(None, of_segments=True) is want
+    assert is_deterministic(None) is want
 
 
 @pytest.mark.parametrize("name", [OWN, TF, TF_SEGMENT, "SEGRED_NUM_THREADS"])

@@ -78,7 +78,7 @@ def test_bad_arguments(device):
     with pytest.raises(TypeError, match="indices must be integers"):
         device.call("gather", np.ones(2), [True])
     with pytest.raises(MemoryError, match=f"{2**53:,} bytes"):
-        device.call("gather", np.ones(2), np.broadcast_to(0, 2**50))
+        device.call("gather", np.ones(2), placed(device, np.broadcast_to(0, 2**50)))
 
 
 def test_unused_rows_are_not_copied():

@@ -163,7 +163,7 @@ def test_a_huge_shape_costs_nothing_until_it_is_the_results(device):
     [
         (CSR, [0, 1], [1, 2], (1, 2), ValueError, "indptr must start at 0"),
         (CSR, [0, 1], [0, 2, 1, 2], (3, 2), ValueError, r"indptr must be sorted, but indptr\[2\] is 1"),
-        (CSR, [0, 1], [0, 3], (1, 2), ValueError, "indptr ends at 3, but data has 2 entries"),
+        (CSR, [0, 1], [0, 3], (1, 2), ValueError, "indptr ends at 3, but there are 2 entries"),
         (CSR, [0, 1], [0, 1], (1, 2), ValueError, "indptr ends at 1"),
         (CSR, [0, 1], [0, 2], (2, 2), ValueError, "indptr has 2 entries, .* needs 3"),
         (CSR, [0, 2], [0, 2], (1, 2), IndexError, r"indices\[1\] is 2.* less than 2"),
@@ -206,7 +206,9 @@ def test_a_damaged_scipy_matrix(device, deterministic):
     assert device.call(MATMUL, a, b, True, **settings).tolist() == [1, 40]
     a.indptr[1] = 2**30
     with pytest.raises(ValueError, match=r"a\.indptr must be sorted"):
-        device.call(MATMUL, a, b, **settings)
+        device.call(MATMUL, a, b)
+    for adjoint in (False, True):
+        assert not device.call(MATMUL, a, b, adjoint, **settings).any()
 
 
 def test_damaged_blocks_and_lists():

@@ -1,6 +1,7 @@
 """Life in a real process: imports, the disk cache, threads, fork and shutdown."""
 
 import doctest
+import operator
 import os
 import platform
 import signal
@@ -160,10 +161,12 @@ def test_the_demo_prints_one_hash():
     assert len(set(hashes)) == 1
 
 
-@pytest.mark.parametrize("name", sorted(set(segred.__all__) - {"cuda"}))
+@pytest.mark.parametrize("name", [*sorted(set(segred.__all__) - {"cuda", "testing"}), "testing.check_grads"])
 def test_docstring_examples(name):
     runner = doctest.DocTestRunner()
-    for test in doctest.DocTestFinder().find(getattr(segred, name), name, False, {"np": np, "segred": segred}):
+    for test in doctest.DocTestFinder().find(
+        operator.attrgetter(name)(segred), name, False, {"np": np, "segred": segred}
+    ):
         runner.run(test)
     assert runner.tries
     assert not runner.failures

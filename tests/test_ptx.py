@@ -10,20 +10,25 @@ from oracle import bfloat16
 pytest.importorskip("numba_cuda")
 
 from segred._codegen.crop_steps import CropVariant
-from segred._codegen.row_dot import Sharing
-from segred._codegen.toolkits import PER_ELEMENT, PER_ROW, UNWEIGHTED, Division, Variant
+from segred._codegen.elementwise import MapVariant
+from segred._codegen.others import ScanVariant
+from segred._codegen.row_dot import DotVariant, Sharing
+from segred._codegen.toolkits import PER_ELEMENT, PER_ROW, UNWEIGHTED, Variant
 from segred._dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, widened
 from segred._engine import BOX_TERMS, CROPS, TAPS, Fold
 from segred.cuda import (
     _atomic,
     _copy,
     _crop,
-    _divide,
+    _elementwise,
     _fold_narrow,
     _fold_wide,
     _gather,
+    _guard,
     _members,
     _offsets,
+    _others,
+    _row_dot,
     _sort,
     _survey,
     _unique,
@@ -53,23 +58,34 @@ ORDERED = {
     "wide complex": lambda: _fold_wide.wide_kernel(variant("multiply", COMPLEX64, 2), INT32, False),
     "narrow": lambda: _fold_narrow.narrow_kernel(variant("add", FLOAT64, 1, PER_ROW), 3, INT32, True),
     "narrow max": lambda: _fold_narrow.narrow_kernel(variant("max", BFLOAT16, 1), 1, INT32, False),
-    "divide complex": lambda: _divide.divide_kernel(Division(COMPLEX128, False, COMPLEX128, COMPLEX128)),
-    "divide integers": lambda: _divide.divide_kernel(Division(INT64, True, INT64, INT64)),
+    "divide complex": lambda: _elementwise.map_kernel(
+        MapVariant("sqrt_n", COMPLEX128, ((COMPLEX128, True), (COMPLEX128, False)))
+    ),
+    "divide integers": lambda: _elementwise.map_kernel(
+        MapVariant("mean", INT64, ((INT64, True), (INT64, False), (FLOAT64, True)), 2)
+    ),
+    "multiply": lambda: _elementwise.map_kernel(MapVariant("multiply", FLOAT16, ((FLOAT32, True), (FLOAT16, True)), 4)),
+    "row dot": lambda: _row_dot.dot_kernel(
+        DotVariant(variant("add", FLOAT32, 1), variant("add", FLOAT32, 1, indices=INT32), Sharing(4, 8))
+    ),
+    "others": lambda: _others.scan_kernel(ScanVariant(COMPLEX64, True, INT32, 1)),
+    "guard": lambda: _guard.guard_kernel(INT32),
     "count": lambda: _sort.count_kernel(INT64, INT32),
     "scan": lambda: _sort.scan_kernel(INT32),
     "place": lambda: _sort.place_kernel(INT64, INT32, UINT32, INT32),
     "boundaries": lambda: _offsets.boundaries_kernel(INT32, INT32),
     "search": lambda: _offsets.search_kernel(INT32, INT32),
     "survey": lambda: _survey.survey_kernel(INT64),
-    "copy": lambda: _copy.copy_kernel(UINT64, INT64, _copy.saturated),
-    "conjugate": lambda: _copy.copy_kernel(COMPLEX64, COMPLEX64, _copy.conjugated),
+    "copy": lambda: _copy.copy_kernel(UINT64, INT64),
     "gather": lambda: _gather.gather_kernel(variant("add", UINT32, 4, indices=INT64)),
     "members": lambda: _members.members_kernel(INT32, INT32),
     "changes": lambda: _unique.changes_kernel(INT64, INT32),
-    "crops": lambda: _crop.sample_kernel(CropVariant(CROPS, False, Sharing(4, 32), False, INT32, FLOAT16, None, None)),
-    "taps": lambda: _crop.sample_kernel(CropVariant(TAPS, False, Sharing(1), False, INT64, None, None, INT32)),
+    "crops": lambda: _crop.sample_kernel(
+        CropVariant(CROPS, False, Sharing(4, 32), False, 1, INT32, FLOAT16, None, None)
+    ),
+    "taps": lambda: _crop.sample_kernel(CropVariant(TAPS, False, Sharing(1), False, 1, INT64, None, None, INT32)),
     "box terms": lambda: _crop.sample_kernel(
-        CropVariant(BOX_TERMS, False, Sharing(4, 8), False, INT32, FLOAT32, FLOAT32, INT32)
+        CropVariant(BOX_TERMS, False, Sharing(4, 8), False, 1, INT32, FLOAT32, FLOAT32, INT32)
     ),
     "reset": lambda: _atomic.reset_kernel(variant("min", FLOAT32, 1).fold),
     "finish": lambda: _atomic.finish_kernel(variant("add", FLOAT16, 1).fold),

@@ -20,7 +20,7 @@ def test_it_keeps_its_own_copy_and_cannot_change():
         with pytest.raises(AttributeError):
             segments.num_segments = 1
         with pytest.raises(AttributeError):
-            del segments._partition
+            del segments._arrays
         assert copy.deepcopy(segments) is Segments(segments) is segments
 
 

@@ -51,6 +51,8 @@ class Compiler:
                     if isinstance(kind, types.BaseNamedTuple):
                         fields = (wrap(each, builder.extract_value(value, i)) for i, each in enumerate(kind))
                         return kind.instance_class(*fields)
+                    if isinstance(kind, types.UniTuple):
+                        return None  # only a kernel's own code reads these
                     return target.scalar(context.cast(builder, value, kind, types.int64), INT64)
 
                 result = rule(target, *map(wrap, signature.args, values))
@@ -65,6 +67,17 @@ class Compiler:
             return self.intrinsic(typed)
 
         return decorate
+
+
+@functools.cache
+def quotient_of(compiler: Compiler) -> Function:
+    @compiler.bind(types.int64)
+    def quotient(target: Target, dividend: Lanes, divisor: Lanes) -> Lanes:
+        """Divide non-negative integers, without the tests that `//` makes."""
+        return (dividend.bits() / divisor.bits()).view(INT64)
+
+    bound: Function = quotient
+    return bound
 
 
 def toolkit(*functions: Function, **named: object) -> Any:

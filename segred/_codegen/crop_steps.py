@@ -9,7 +9,7 @@ from numba import types
 
 from segred._codegen import sampling
 from segred._codegen.binding import Compiler, LanesType, toolkit
-from segred._codegen.lanes import Lanes, Target, joined, where
+from segred._codegen.lanes import Lanes, Memory, Target, joined, where
 from segred._codegen.row_dot import Sharing, row_dots
 from segred._codegen.sampling import Position
 from segred._dtypes import FLOAT32, INT64, UINT32, DType
@@ -21,6 +21,7 @@ class CropVariant(NamedTuple):
     nearest: bool
     sharing: Sharing
     strided: bool  # whether the pixels' channels are not adjacent
+    directions: int
     box_indices: DType
     pixels: Any  # these three are dtypes, or None where the job has no such array
     grads: Any
@@ -29,7 +30,8 @@ class CropVariant(NamedTuple):
 
 def crop_variant(job: str, crops: Crops, nearest: bool, sharing: Sharing) -> CropVariant:
     dtypes = (None if array is None else array.dtype for array in (crops.pixels, crops.grads, crops.ids))
-    return CropVariant(job, nearest, sharing, crops.channel_stride != 1, crops.box_indices.dtype, *dtypes)
+    directions = (crops.first_direction is not None) + (crops.second_direction is not None)
+    return CropVariant(job, nearest, sharing, crops.channel_stride != 1, directions, crops.box_indices.dtype, *dtypes)
 
 
 class _Sample(NamedTuple):
@@ -58,12 +60,12 @@ def crop_toolkit(compiler: Compiler, variant: CropVariant) -> Any:
     def image_of(target: Target, crops: Any, box: Lanes) -> Lanes:
         """Return a box's image, or -1 if the box is not finite or there is no such image."""
         image = crops.box_indices.load(box, variant.box_indices, 1).astype(INT64)
-        tests = [image.bits() < crops.batch.bits(), *(abs(edge) < math.inf for edge in _edges(crops, box))]
+        tests = [image.bits() < crops.batch.bits(), *(abs(edge) < math.inf for edge in _edges(crops.boxes, box))]
         return where(functools.reduce(Lanes.__and__, tests), image, image.like(-1))
 
     @compiler.bind(LanesType(FLOAT32, 4))
     def spacing_of(target: Target, crops: Any, box: Lanes) -> Lanes:
-        top, left, bottom, right = _edges(crops, box)
+        top, left, bottom, right = _edges(crops.boxes, box)
         return joined(
             *sampling.spacing(top, bottom, crops.height, crops.crop_height),
             *sampling.spacing(left, right, crops.width, crops.crop_width),
@@ -83,8 +85,42 @@ def crop_toolkit(compiler: Compiler, variant: CropVariant) -> Any:
     return toolkit(image_of, spacing_of, visit)
 
 
-def _edges(crops: Any, box: Lanes) -> list[Lanes]:
-    return [crops.boxes.load(box * 4 + side, FLOAT32, 1) for side in range(4)]
+def _edges(boxes: Memory, box: Lanes) -> list[Lanes]:
+    return [boxes.load(box * 4 + side, FLOAT32, 1) for side in range(4)]
+
+
+def _sensitivities(crops: Any, sample: _Sample) -> list[Lanes]:
+    """Return how far a sample moves with each of its box's edges."""
+    top, bottom = sampling.sensitivities(sample.row, crops.height, crops.crop_height)
+    left, right = sampling.sensitivities(sample.column, crops.width, crops.crop_width)
+    return [top, left, bottom, right]
+
+
+def _motions(variant: CropVariant, crops: Any, sample: _Sample) -> list[tuple[Lanes, Lanes]]:
+    """Return how fast a sample moves along y and x, in each direction. On a pixel that counts for nothing."""
+    motions = []
+    for direction in (crops.first_direction, crops.second_direction)[: variant.directions]:
+        top, left, bottom, right = map(Lanes.__mul__, _edges(direction, sample.box), _sensitivities(crops, sample))
+        motions.append((sample.y.if_between(top + bottom), sample.x.if_between(left + right)))
+    return motions
+
+
+def _derivative(corners: list[Lanes], sample: _Sample, motions: list[tuple[Lanes, Lanes]]) -> Lanes:
+    """Return the first or second derivative of the blend of some corners."""
+    (dy, dx), count = motions[-1], len(corners[0])
+    y_slope, x_slope = _slopes(corners, sample, motions[:-1])
+    return y_slope * dy.repeat(count) + x_slope * dx.repeat(count)
+
+
+def _slopes(corners: list[Lanes], sample: _Sample, motions: list[tuple[Lanes, Lanes]]) -> tuple[Lanes, Lanes]:
+    """Return the blend's slopes along y and x, or with one motion how fast they change."""
+    (top_left, top_right, bottom_left, bottom_right), count = corners, len(corners[0])
+    if motions:
+        (dy, dx), twist = motions[0], (bottom_right - bottom_left) - (top_right - top_left)
+        return twist * dx.repeat(count), twist * dy.repeat(count)
+    fy, fx = sample.y.fraction.repeat(count), sample.x.fraction.repeat(count)
+    y_slope = (1 - fx) * (bottom_left - top_left) + fx * (bottom_right - top_right)
+    return y_slope, (1 - fy) * (top_right - top_left) + fy * (bottom_right - bottom_left)
 
 
 def _corner_reader(variant: CropVariant, crops: Any, sample: _Sample) -> Callable[[Lanes, int], list[Lanes]]:
@@ -103,7 +139,7 @@ def _corner_reader(variant: CropVariant, crops: Any, sample: _Sample) -> Callabl
 
 def _write_crop(target: Target, variant: CropVariant, crops: Any, sample: _Sample, member: Lanes) -> None:
     (lanes, team, _), read = variant.sharing, _corner_reader(variant, crops, sample)
-    y, x, last = sample.y, sample.x, crops.depth - lanes
+    y, x, last, motions = sample.y, sample.x, crops.depth - lanes, _motions(variant, crops, sample)
 
     def write(test: Lanes, values: Callable[[Lanes], Lanes]) -> None:
         def write_some(channel: Lanes) -> None:
@@ -120,6 +156,8 @@ def _write_crop(target: Target, variant: CropVariant, crops: Any, sample: _Sampl
     def sampled(channel: Lanes) -> Lanes:
         if variant.nearest:
             return read(channel, lanes)[0]
+        if motions:
+            return _derivative(read(channel, lanes), sample, motions)
         top_left, top_right, bottom_left, bottom_right = read(channel, lanes)
         return blend(blend(top_left, top_right, x), blend(bottom_left, bottom_right, x), y)
 
@@ -133,30 +171,28 @@ def _write_taps(target: Target, variant: CropVariant, crops: Any, sample: _Sampl
     used = [inside, inside & x.is_between, inside & y.is_between, inside & y.is_between & x.is_between]
     ids = (where(test, pixel, pixel.like(-1)).astype(variant.ids) for test, pixel in zip(used, pixels, strict=False))
     crops.ids.store(sample.number * len(pixels), joined(*ids))
-    if not variant.nearest:
+    if variant.directions:
+        # Lane k holds an image that is 1 at corner k and 0 at the others.
+        corners = [joined(*(target.constant(k == corner, FLOAT32, 1) for k in range(4))) for corner in range(4)]
+        crops.out.store(sample.number * 4, _derivative(corners, sample, _motions(variant, crops, sample)))
+    elif not variant.nearest:
         weights = (wy * wx for wy in (1 - y.fraction, y.fraction) for wx in (1 - x.fraction, x.fraction))
         crops.out.store(sample.number * 4, joined(*weights))
 
 
 def _write_box_terms(target: Target, variant: CropVariant, crops: Any, sample: _Sample, member: Lanes) -> None:
-    y, x, read = sample.y, sample.x, _corner_reader(variant, crops, sample)
+    read, motions = _corner_reader(variant, crops, sample), _motions(variant, crops, sample)
     zero = target.constant(0, FLOAT32, 1)
 
     def products(channel: Lanes, count: int) -> list[Lanes]:
-        top_left, top_right, bottom_left, bottom_right = read(channel, count)
         grad = crops.grads.load(sample.number * crops.grad_stride + channel, variant.grads, count).astype(FLOAT32)
-        fy, fx = y.fraction.repeat(count), x.fraction.repeat(count)
-        y_slope = (1 - fx) * (bottom_left - top_left) + fx * (bottom_right - top_right)
-        x_slope = (1 - fy) * (top_right - top_left) + fy * (bottom_right - bottom_left)
-        return [grad * y_slope, grad * x_slope]
+        return [grad * slope for slope in _slopes(read(channel, count), sample, motions)]
 
     def shares() -> Lanes:
         along_y, along_x = row_dots(variant.sharing, member, crops.depth, (zero, zero), products)
         # On a pixel the slope is 0, even if the pixel is infinite.
-        along_y, along_x = where(y.is_between, along_y, zero), where(x.is_between, along_x, zero)
-        top, bottom = sampling.sensitivities(sample.row, crops.height, crops.crop_height)
-        left, right = sampling.sensitivities(sample.column, crops.width, crops.crop_width)
-        return joined(along_y * top, along_x * left, along_y * bottom, along_x * right)
+        sums = [sample.y.if_between(along_y), sample.x.if_between(along_x)] * 2
+        return joined(*map(Lanes.__mul__, sums, _sensitivities(crops, sample)))
 
     terms = target.choose(sample.inside, shares, lambda: zero.repeat(4))
     with target.when(member.equals(0)):

@@ -51,8 +51,7 @@ class Target:
 
     def load_unless(self, skip: Lanes, memory: Memory, at: Lanes, dtype: DType, count: int) -> Lanes:
         """Load values, or give zeros and touch no memory."""
-        zeros = Lanes(self, vector_type(dtype, count)(None), dtype)
-        return self.choose(skip, lambda: zeros, lambda: memory.load(at, dtype, count))
+        return self.choose(skip, lambda: self.zeros(dtype, count), lambda: memory.load(at, dtype, count))
 
     def from_teammate(self, lanes: Lanes, distance: int, team: int) -> Lanes:
         """Swap values with the thread whose number differs by the bit `distance`, in an aligned team of threads."""
@@ -61,6 +60,9 @@ class Target:
     def constant(self, number: complex, dtype: DType, count: int) -> Lanes:
         parts = np.full(count, number, dtype).view(UINT8 if dtype == BOOL else component(dtype)).tolist()
         return Lanes(self, ir.Constant(vector_type(dtype, count), parts), dtype)
+
+    def zeros(self, dtype: DType, count: int) -> Lanes:
+        return Lanes(self, vector_type(dtype, count)(None), dtype)
 
     def scalar(self, value: ir.Value, dtype: DType) -> Lanes:
         undefined = ir.Constant(ir.VectorType(value.type, 1), None)
@@ -157,7 +159,8 @@ class Lanes:
         return self._apply(other, f="fsub", i="sub")
 
     def __neg__(self) -> Lanes:
-        return self.like(-0.0) - self
+        parts = self.view(component(self.dtype))
+        return (parts.like(-0.0) - parts).view(self.dtype)
 
     def __rsub__(self, other: float) -> Lanes:
         return self.like(other) - self

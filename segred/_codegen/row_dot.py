@@ -4,10 +4,15 @@ Column c goes to lane c % 32, and each lane adds its columns left to right. Then
 h = 16, 8, 4, 2, 1. Lanes start at +0, so those that get no column can be left out.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from segred._codegen.lanes import Lanes
+from segred._codegen.binding import Compiler, Function
+from segred._codegen.lanes import Lanes, Memory, Target
+from segred._codegen.toolkits import Variant, fold_toolkit, variant_for
+from segred._dtypes import DType
+from segred._engine import Fold, Terms
 
 _LANES = 32
 
@@ -20,9 +25,14 @@ class Sharing(NamedTuple):
     rest: int = 0  # columns at the end that fill no whole value; only a lone thread may have them
 
 
-def dot_lanes(width: int) -> int:
-    """Return what ``lanes * team`` must be."""
-    return min(_LANES, 1 << (width - 1).bit_length())
+def lone_sharing(width: int) -> Sharing:
+    lanes = min(_LANES, 1 << (width - 1).bit_length())
+    return Sharing(lanes, rest=width % lanes)
+
+
+def team_sharing(width: int, lanes: int) -> Sharing:
+    """`lanes` must divide the width."""
+    return Sharing(lanes, lone_sharing(width).lanes // lanes)
 
 
 def row_dots(
@@ -43,3 +53,60 @@ def row_dots(
 
     totals = target.loop(member * lanes, width - rest, lanes * team, add, *(zero.repeat(lanes) for zero in zeros))
     return [merged(total) for total in (add(width - rest, *totals, count=rest) if rest else totals)]
+
+
+class DotVariant(NamedTuple):
+    left: Variant
+    right: Variant
+    sharing: Sharing
+
+
+def dot_variant(left: Terms, right: Terms, out: DType, sharing: Sharing) -> DotVariant:
+    left_variant, right_variant = (
+        variant_for(Fold("add", each.data.dtype, out, out), each, 1) for each in (left, right)
+    )
+    return DotVariant(left_variant, right_variant, sharing)
+
+
+@functools.cache
+def dot_step(compiler: Compiler, variant: DotVariant) -> Function:
+    sides, out_type = (variant.left, variant.right), variant.left.fold.out
+
+    @compiler.bind()
+    def dot(
+        target: Target,
+        left: Any,
+        right: Any,
+        out: Memory,
+        at: Lanes,
+        panel: Lanes,
+        item: Lanes,
+        first: Lanes,
+        width: Lanes,
+        member: Lanes,
+    ) -> None:
+        """Dot `width` columns of a term's two rows, from `first` on. If either row is missing, that gives 0."""
+        rows = [
+            fold_toolkit(compiler, side).row_rule(target, terms, item)
+            for side, terms in zip(sides, (left, right), strict=True)
+        ]
+        zero = target.zeros(out_type, 1)
+
+        def products(column: Lanes, count: int) -> list[Lanes]:
+            x, y = (
+                terms.data.load(
+                    panel * terms.panel_stride + row * terms.row_stride + first + column, side.fold.data, count
+                )
+                for side, terms, row in zip(sides, (left, right), rows, strict=True)
+            )
+            return [x.astype(out_type) * y.astype(out_type)]
+
+        missing = (rows[0] | rows[1]) < 0
+        total = target.choose(
+            missing, lambda: zero, lambda: row_dots(variant.sharing, member, width, [zero], products)[0]
+        )
+        with target.when(member.equals(0)):
+            out.store(at, total)
+
+    step: Function = dot
+    return step

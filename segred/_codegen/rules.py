@@ -42,31 +42,31 @@ def finish(fold: Fold, total: Lanes, count: Lanes, scaling: Lanes, fill: Lanes) 
 
     def scaled() -> Lanes:
         parts = total.view(component(total.dtype))
-        divisor = _rooted(count.astype(parts.dtype), scaling)
+        terms = count.astype(parts.dtype)
+        divisor = choose(scaling.equals(BY_ROOT), terms.sqrt, lambda: terms)
         return (parts / divisor.repeat(len(parts))).view(total.dtype)
 
     return choose(scaling.differs(UNSCALED) & (count > 0), scaled, lambda: total, likely=False).astype(fold.out)
 
 
-def divide(total: Lanes, estimate: Lanes | None, divisor: Lanes, scaling: Lanes, out: DType) -> Lanes:
-    """Divide one total by one divisor or its root. A zero divisor gives 0.
+def divide(out: DType, by_root: bool, total: Lanes, divisor: Lanes, estimate: Lanes | None = None) -> Lanes:
+    """Divide totals by divisors or their roots. A zero divisor gives 0.
 
     An integer total may have wrapped. Its float64 `estimate` then tells how often.
     """
     if total.dtype.kind == "c":
-        return _complex_quotient(total, _rooted(divisor, scaling))
+        return _complex_quotient(total, root(divisor) if by_root else divisor)
     if is_integral(total.dtype):
         estimate = estimate or total.astype(FLOAT64)
         if is_integral(out):
             return _truncated_quotient(total, estimate, divisor).astype(out)
         total, divisor = _unwrapped(total, estimate).astype(out), divisor.astype(out)
-    divisor = _rooted(divisor, scaling)
+    divisor = root(divisor) if by_root else divisor
     return where(divisor.equals(0), total.like(0), total / divisor).astype(out)
 
 
-def _rooted(divisor: Lanes, scaling: Lanes) -> Lanes:
-    root = _complex_root if divisor.dtype.kind == "c" else Lanes.sqrt
-    return divisor.target.choose(scaling.equals(BY_ROOT), lambda: root(divisor), lambda: divisor)
+def root(value: Lanes) -> Lanes:
+    return _complex_root(value) if value.dtype.kind == "c" else value.sqrt()
 
 
 def _complex_quotient(total: Lanes, divisor: Lanes) -> Lanes:

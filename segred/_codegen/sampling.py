@@ -22,6 +22,9 @@ class Position(NamedTuple):
     def is_between(self) -> Lanes:
         return self.fraction > 0
 
+    def if_between(self, value: Lanes) -> Lanes:
+        return where(self.is_between, value, value.like(0))
+
     @property
     def nearest(self) -> Lanes:
         return where(self.fraction < 0.5, self.low, self.high)

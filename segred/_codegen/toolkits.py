@@ -8,7 +8,7 @@ from numba import types
 from segred._codegen import rules
 from segred._codegen.binding import Compiler, LanesType, toolkit
 from segred._codegen.lanes import Lanes, Memory, Target, where
-from segred._dtypes import FLOAT64, DType, native, unsigned
+from segred._dtypes import DType, unsigned, widened
 from segred._engine import Ending, Fold, Terms
 
 # How many of a row's columns share a weight.
@@ -34,9 +34,12 @@ def variant_for(fold: Fold, terms: Terms, lanes: int) -> Variant:
     return Variant(fold, lanes, indices, weighting_of(terms), terms.row_shift)
 
 
-def moving(dtype: DType) -> Fold:
-    """Return the types with which a toolkit moves values as they are. All types of one size share them."""
-    bits = unsigned(dtype) if dtype.itemsize <= 8 else native(dtype)
+def gathering(terms: Terms, out: DType) -> Fold:
+    """Return the types of a gather. Values of one size that move as they are share them."""
+    data = terms.data.dtype
+    if terms.weights is not None or data != out:
+        return Fold("add", data, widened(data), out)
+    bits = unsigned(data) if data.itemsize <= 8 else data
     return Fold("add", bits, bits, bits)
 
 
@@ -56,7 +59,7 @@ def stretch_of(terms: Terms) -> int:
 @functools.cache
 def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
     fold, lanes = variant.fold, variant.lanes
-    stored, accumulated = LanesType(fold.data, lanes), LanesType(fold.accumulator, lanes)
+    stored, accumulated, results = (LanesType(dtype, lanes) for dtype in (fold.data, fold.accumulator, fold.out))
     weights_at_once = lanes if variant.weighting == PER_ELEMENT else 1
 
     @compiler.bind(accumulated)
@@ -106,7 +109,6 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
         values = values.astype(fold.accumulator)
         return values if variant.weighting == UNWEIGHTED else values * weight.repeat(lanes // weights_at_once)
 
-    @compiler.bind(types.int64)
     def weight_group(target: Target, terms: Any, column: Lanes) -> Lanes:
         return column / (terms.width / terms.weight_groups) if variant.weighting == PER_GROUP else column
 
@@ -114,6 +116,15 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
     def term(target: Target, terms: Any, panel: Lanes, item: Lanes, column: Lanes, group: Lanes) -> Lanes:
         values = read_term(target, terms, panel, item, column)
         return weigh(target, values, read_weight(target, terms, panel, item, group))
+
+    @compiler.bind(results)
+    def selected(target: Target, terms: Any, panel: Lanes, item: Lanes, row: Lanes, column: Lanes) -> Lanes:
+        """Return a term as a result. For no row that is 0, whatever the weight."""
+        values = read_row_or_zero(target, terms, panel, row, column)
+        if variant.weighting == UNWEIGHTED:
+            return values.astype(fold.out)
+        weight = read_weight(target, terms, panel, item, weight_group(target, terms, column))
+        return weigh(target, values, target.choose(row < 0, lambda: weight.like(0), lambda: weight)).astype(fold.out)
 
     @compiler.bind(accumulated)
     def load(target: Target, totals: Memory, at: Lanes) -> Lanes:
@@ -129,7 +140,8 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
 
     weight = LanesType(fold.accumulator, weights_at_once)
     return toolkit(
-        *(identity, combine, weight_group, term, load, store, finish),
+        *(identity, combine, term, selected, load, store, finish),
+        compiler.bind(types.int64)(weight_group),
         # The parts of `term`, for kernels that spread them over threads or time.
         compiler.bind(types.int64)(unchecked_row),
         compiler.bind(types.int64)(find_row),
@@ -138,44 +150,7 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
         compiler.bind(weight)(read_weight),
         compiler.bind(accumulated)(weigh),
         stored=stored,
+        results=results,
+        row_rule=find_row,
         weight=weight,
     )
-
-
-class Division(NamedTuple):
-    """The types of a `Backend.divide`."""
-
-    totals: DType
-    estimated: bool
-    divisors: DType
-    out: DType
-
-
-class Quotients(NamedTuple):
-    """The arrays of a `Backend.divide`."""
-
-    out: Any
-    totals: Any
-    estimates: Any
-    divisors: Any
-    scaling: int
-    divisor_count: int  # they repeat if all panels share them
-    group_width: int  # adjacent totals with one divisor
-
-
-def plan_division(out: Any, totals: Any, estimates: Any, divisors: Any, scaling: int) -> tuple[Division, Quotients]:
-    division = Division(totals.dtype, estimates is not None, divisors.dtype, out.dtype)
-    group_width = totals.shape[2] // divisors.shape[2]
-    return division, Quotients(out, totals, estimates, divisors, scaling, divisors.size, group_width)
-
-
-@functools.cache
-def divide_step(compiler: Compiler, division: Division) -> Any:
-    @compiler.bind()
-    def divide(target: Target, arrays: Any, at: Lanes, divisor_at: Lanes) -> None:
-        total = arrays.totals.load(at, division.totals, 1)
-        estimate = arrays.estimates.load(at, FLOAT64, 1) if division.estimated else None
-        divisor = arrays.divisors.load(divisor_at, division.divisors, 1)
-        arrays.out.store(at, rules.divide(total, estimate, divisor, arrays.scaling, division.out))
-
-    return divide

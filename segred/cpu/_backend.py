@@ -7,15 +7,45 @@ from typing import TypeVar
 import numpy as np
 
 from segred._dtypes import FLOAT16, FLOAT32, INT64, LARGEST_INT, UINT64, DType, id_type, native
-from segred._engine import Array, Crops, Ending, Fold, Grouping, Ids, Shape, Survey, Terms, segment_count
-from segred.cpu import _crop, _divide, _fold, _gather, _group, _layout, _memory, _scatter, _stream, _survey, _unique
+from segred._engine import (
+    Allocator,
+    Array,
+    Crops,
+    Ending,
+    Fold,
+    Grouping,
+    Ids,
+    Shape,
+    Survey,
+    Terms,
+    grouping_rules,
+    segment_count,
+)
+from segred.cpu import (
+    _crop,
+    _elementwise,
+    _fold,
+    _gather,
+    _group,
+    _layout,
+    _memory,
+    _others,
+    _row_dot,
+    _scatter,
+    _stream,
+    _survey,
+    _unique,
+)
 from segred.cpu._intrinsics import converts_float16
 
 T = TypeVar("T")
 
 
 class CpuBackend:
-    _faulty = False
+    is_ordered = True
+
+    def __init__(self, allocator: Allocator | None = None) -> None:
+        self._allocator, self._faulty = allocator, False
 
     def __enter__(self) -> "CpuBackend":
         return self
@@ -30,10 +60,17 @@ class CpuBackend:
         return _memory.capacity()
 
     def empty(self, shape: Shape, dtype: DType, keep: bool = True) -> Array:
-        return _memory.empty(shape, dtype)
+        lent = self._allocator(shape, dtype, keep) if keep and self._allocator else None
+        return _memory.empty(shape, dtype) if lent is None else lent
 
-    def export(self, array: Array, shape: Shape) -> Array:
-        return array.reshape(shape)
+    def zeros(self, shape: Shape, dtype: DType, keep: bool = True) -> Array:
+        return np.zeros(shape, dtype)
+
+    def one(self, dtype: DType) -> Array:
+        return np.ones(1, dtype)
+
+    def assign(self, out: Array, source: Array) -> None:
+        out[...] = source
 
     def contiguous(self, array: Array, dtype: DType, shape: Shape) -> Array:
         if array.shape != shape:
@@ -46,14 +83,9 @@ class CpuBackend:
         with np.errstate(all="ignore"):
             return array.astype(dtype, order="C")
 
-    def conjugate(self, array: Array) -> Array:
-        return np.conjugate(array, order="C")
-
     def readable(self, array: Array, any_strides: bool = False) -> Array:
-        if native(array.dtype) == FLOAT16 and not converts_float16():
-            return self.copy(array, FLOAT32)
         as_it_is = _layout.is_plain(array) if any_strides else _layout.has_plain_rows(array)
-        return array if as_it_is else self.copy(array, native(array.dtype))
+        return array if as_it_is and array.dtype == _handled(array.dtype) else self.copy(array, _handled(array.dtype))
 
     def columns(self, array: Array, start: int, stop: int) -> Array:
         return array[..., start:stop]
@@ -103,20 +135,21 @@ class CpuBackend:
         present, ranks, faulty = _unique.unique(ids)
         return present, Ids(ranks, ids.count, len(present), may_drop=True, ascending=False), faulty
 
-    def adopt(self, grouping: Grouping) -> Grouping:
-        return grouping
+    def guarded(self, grouping: Grouping, count: int) -> Grouping:
+        sound = all(survey.first_fault is None for survey in self.survey(*grouping_rules(grouping, count)))
+        return grouping if sound else grouping._replace(offsets=np.zeros_like(grouping.offsets))
 
     def for_several_folds(self, ids: Ids) -> Grouping:
         return self.group(ids)
 
     def fold(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending, keep: bool = True) -> Array:
-        if fold.data == FLOAT16 and not converts_float16():
+        if FLOAT16 in (fold.data, fold.out) and not converts_float16():
             return self._fold_as_float32(fold, terms, by, ending)
         if not _layout.has_plain_rows(terms.data):
             if columns := _layout.as_columns(terms):
-                return np.ascontiguousarray(self.fold(fold, columns, by, ending).T)
+                return self.copy(self.fold(fold, columns, by, ending, keep=False).T, fold.out)
             terms = _layout.copied(terms, fold.data)
-        out = _memory.empty((terms.panels, segment_count(by), terms.width), fold.out)
+        out = self.empty((terms.panels, segment_count(by), terms.width), fold.out, keep)
         if isinstance(by, Ids) and not by.ascending:
             self._fold_unsorted(fold, terms, by, ending, out)
         else:
@@ -132,22 +165,42 @@ class CpuBackend:
             _fold.fold_groups(fold, terms, _group.sort(ids, counts), ending, out)
 
     def _fold_as_float32(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending) -> Array:
-        terms = _layout.copied(terms, FLOAT32)
+        terms = _layout.copied(terms, fold.accumulator)
         fill = np.uint16(ending.fill).view(FLOAT16).astype(FLOAT32).view(np.uint32)
         out = self.fold(fold._replace(data=FLOAT32, out=FLOAT32), terms, by, ending._replace(fill=int(fill)))
         return self.contiguous(out, fold.out, out.shape)
 
-    def gather(self, terms: Terms, keep: bool = True) -> Array:
-        if not _layout.has_plain_rows(terms.data):
-            terms = _layout.copied(terms, native(terms.data.dtype))
-        out = _memory.empty((terms.panels, terms.count, terms.width), terms.data.dtype)
-        self._faulty |= _gather.gather(terms, out)
+    def gather(self, terms: Terms, dtype: DType, keep: bool = True) -> Array:
+        out = self.empty((terms.panels, terms.count, terms.width), _handled(dtype), keep)
+        self._faulty |= _gather.gather(_readable_terms(terms), out)
+        return self.contiguous(out, dtype, out.shape)
+
+    def row_dot(self, left: Terms, right: Terms, groups: int, dtype: DType) -> Array:
+        out = self.empty((left.panels, left.count, groups), dtype)
+        _row_dot.row_dot(_readable_terms(left), _readable_terms(right), out)
         return out
+
+    def others(self, values: Array, tangents: Array | None, grouping: Grouping) -> Array:
+        out = _others.others(
+            self, self.readable(values), None if tangents is None else self.readable(tangents), grouping
+        )
+        return self.contiguous(out, values.dtype, out.shape)
+
+    def map(self, rule: str, operands: Sequence[Array], shape: Shape, dtype: DType, keep: bool = True) -> Array:
+        out = self.empty(shape, _handled(dtype), keep)
+        if out.size:
+            _elementwise.apply_rule(rule, out, [self.contiguous(x, _handled(x.dtype), x.shape) for x in operands])
+        return self.contiguous(out, dtype, shape)
 
     def sample(self, job: str, crops: Crops, nearest: bool) -> None:
         self._faulty |= _crop.sample(job, crops, nearest)
 
-    def divide(self, totals: Array, estimates: Array | None, divisors: Array, scaling: int, out: DType) -> Array:
-        result = np.empty(totals.shape, FLOAT32 if out == FLOAT16 and not converts_float16() else out)
-        _divide.divide(result, totals, estimates, divisors, scaling)
-        return self.contiguous(result, out, result.shape)
+
+def _handled(dtype: DType) -> DType:
+    """Return the type in which kernels on this processor read and write `dtype`."""
+    return FLOAT32 if native(dtype) == FLOAT16 and not converts_float16() else native(dtype)
+
+
+def _readable_terms(terms: Terms) -> Terms:
+    dtype = _handled(terms.data.dtype)
+    return terms if terms.data.dtype == dtype and _layout.has_plain_rows(terms.data) else _layout.copied(terms, dtype)

@@ -4,7 +4,7 @@ import functools
 
 from segred._codegen.binding import Function
 from segred._codegen.crop_steps import CropVariant, crop_toolkit, crop_variant
-from segred._codegen.row_dot import Sharing, dot_lanes
+from segred._codegen.row_dot import Sharing, lone_sharing
 from segred._engine import BOX_TERMS, CROPS, TAPS, Crops
 from segred.cpu import _threads
 from segred.cpu._intrinsics import CPU, keep_subnormals, lanes_within, restore_modes, share
@@ -20,7 +20,7 @@ def sample(job: str, crops: Crops, nearest: bool) -> bool:
     if job == CROPS:
         sharing = Sharing(lanes_within(min(crops.depth, _MOST_LANES)))
     elif job == BOX_TERMS:
-        sharing = Sharing(dot_lanes(crops.depth), rest=crops.depth % dot_lanes(crops.depth))
+        sharing = lone_sharing(crops.depth)
     work = crops.samples * (_WORK_PER_SAMPLE + (job != TAPS) * crops.depth * _WORK_PER_CHANNEL)
     return _threads.spread(_sample_kernel(crop_variant(job, crops, nearest, sharing)), work, crops)
 

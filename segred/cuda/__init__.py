@@ -21,14 +21,16 @@ def to_device(array: Any) -> Any:
 
     An array that is on a device already is returned as it is.
     """
-    from segred._devices import as_array, on_host
+    from segred._arrays import as_array, natively
+    from segred._devices import on_host
     from segred._dtypes import native
+    from segred.cuda._arrays import exported
     from segred.cuda._backend import CudaBackend
 
-    values = as_array(array, "array")
+    values = natively(as_array(array, "array"), "array")
     if not on_host(values):
         return array
     with CudaBackend({}) as backend:
         uploaded = backend.copy(values, native(values.dtype))
         backend.wait()
-        return backend.export(uploaded, values.shape)
+        return exported(uploaded)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segred._dtypes import DType
-from segred._engine import Shape
+from segred._engine import Shape, c_strides
 from segred.cuda._numba import DeviceNDArray, cuda, driver
 
 
@@ -86,12 +86,21 @@ class DeviceArray(NamedTuple):
         return self._replace(shape=shape, strides=tuple(strides))
 
 
-def c_strides(shape: Shape, dtype: DType) -> Shape:
-    strides, stride = [], dtype.itemsize
-    for length in reversed(shape):
-        strides.append(stride)
-        stride *= length
-    return tuple(reversed(strides))
+def aligned_lanes(*arrays: DeviceArray) -> int:
+    """Return how many elements of each array's start, up to four, a thread can move in aligned accesses."""
+    return math.gcd(4, *(each.address // each.dtype.itemsize for each in arrays))
+
+
+def exported(array: DeviceArray) -> Any:
+    """Return one of segred's own arrays as Numba's, and any other as what it is a view of."""
+    if hasattr(array.owner, "__cuda_array_interface__"):
+        return array.owner
+    stream = array.stream.numba if array.stream.numba is not None else cuda.external_stream(array.stream.handle)
+    return DeviceNDArray(array.shape, array.strides, array.dtype, stream, array.owner)
+
+
+def foreign_stream(handle: int) -> Stream:
+    return Stream(handle, None) if handle else DEFAULT_STREAM
 
 
 def view_of(value: Any, name: str) -> DeviceArray:

@@ -3,35 +3,38 @@
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 
 from segred._dtypes import INT64, UINT64, DType, id_type, native
-from segred._engine import Array, Crops, Ending, Fold, Grouping, Ids, Shape, Survey, Terms
+from segred._engine import Allocator, Array, Crops, Ending, Fold, Grouping, Ids, Shape, Survey, Terms
 from segred.cuda import (
     _atomic,
     _copy,
     _crop,
-    _divide,
+    _elementwise,
     _fold_narrow,
     _fold_wide,
     _gather,
+    _guard,
     _members,
     _offsets,
+    _others,
+    _row_dot,
     _sort,
     _survey,
     _unique,
 )
-from segred.cuda._arrays import DeviceArray, c_strides
-from segred.cuda._numba import DeviceNDArray, cuda
+from segred.cuda._arrays import DeviceArray
 from segred.cuda._queue import Queue
 
 
 class CudaBackend:
-    def __init__(self, operands: Mapping[str, Array | None], deterministic: bool = True) -> None:
-        self._queue = Queue({name: each for name, each in operands.items() if isinstance(each, DeviceArray)})
-        self._deterministic = deterministic
+    def __init__(
+        self, operands: Mapping[str, Array | None], deterministic: bool = True, allocator: Allocator | None = None
+    ) -> None:
+        self._queue = Queue({name: each for name, each in operands.items() if isinstance(each, DeviceArray)}, allocator)
+        self.is_ordered = deterministic
 
     def __enter__(self) -> "CudaBackend":
         self._queue.open()
@@ -57,9 +60,14 @@ class CudaBackend:
     def empty(self, shape: Shape, dtype: DType, keep: bool = True) -> Array:
         return self._queue.empty(shape, dtype, keep)
 
-    def export(self, array: Array, shape: Shape) -> Any:
-        stream = array.stream.numba if array.stream.numba is not None else cuda.external_stream(array.stream.handle)
-        return DeviceNDArray(shape, c_strides(shape, array.dtype), array.dtype, stream, array.owner)
+    def zeros(self, shape: Shape, dtype: DType, keep: bool = True) -> Array:
+        return self._queue.zeros(shape, dtype, keep)
+
+    def one(self, dtype: DType) -> Array:
+        return self._queue.one(dtype)
+
+    def assign(self, out: Array, source: Array) -> None:
+        _copy.assign(self._queue, out, source)
 
     def contiguous(self, array: Array, dtype: DType, shape: Shape) -> Array:
         if isinstance(array, np.ndarray):
@@ -77,11 +85,6 @@ class CudaBackend:
     def _upload(self, array: Array, dtype: DType, keep: bool) -> DeviceArray:
         with np.errstate(all="ignore"):
             return self._queue.upload(array.astype(dtype, order="C", copy=False), keep)
-
-    def conjugate(self, array: Array) -> Array:
-        dtype = native(array.dtype)
-        source = self._upload(array, dtype, keep=False) if isinstance(array, np.ndarray) else array
-        return _copy.copy(self._queue, source, dtype, change=_copy.conjugated)
 
     def readable(self, array: Array, any_strides: bool = False) -> Array:
         if isinstance(array, DeviceArray) and (array.is_plain if any_strides else array.has_plain_rows):
@@ -101,7 +104,7 @@ class CudaBackend:
 
     def integers(self, array: Array) -> Array:
         if native(array.dtype) == UINT64:
-            return _copy.copy(self._queue, self.contiguous(array, UINT64, array.shape), INT64, change=_copy.saturated)
+            return self.map("saturate", [array], array.shape, INT64, keep=False)
         return self.contiguous(array, id_type(array.dtype), array.shape)
 
     def panels(self, array: Array, shape: tuple[int, int, int]) -> Array:
@@ -152,18 +155,15 @@ class CudaBackend:
     def unique(self, ids: Ids) -> tuple[Array, Grouping, bool]:
         return _unique.unique(self._queue, ids, self._report)
 
-    def adopt(self, grouping: Grouping) -> Grouping:
-        if isinstance(grouping.offsets, DeviceArray):
-            return grouping
-        order = None if grouping.order is None else self._queue.upload(grouping.order)
-        return Grouping(self._queue.upload(grouping.offsets), order, grouping.segments)
+    def guarded(self, grouping: Grouping, count: int) -> Grouping:
+        return _guard.guarded(self._queue, grouping, count)
 
     def for_several_folds(self, ids: Ids) -> Ids | Grouping:
-        return self.group(ids) if self._deterministic else ids
+        return self.group(ids) if self.is_ordered else ids
 
     def fold(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending, keep: bool = True) -> Array:
         if isinstance(by, Ids):
-            if not self._deterministic and fold.has_exact_identity:
+            if not self.is_ordered and fold.has_exact_identity:
                 return _atomic.fold_atomically(self._queue, fold, terms, by, ending, self._report, keep)
             if not by.ascending and _is_scalars(terms):
                 # Sorting the values themselves spares a sector's worth of traffic for each.
@@ -176,18 +176,28 @@ class CudaBackend:
         launch(self._queue, fold, terms, by, ending, out)
         return out
 
-    def gather(self, terms: Terms, keep: bool = True) -> Array:
-        out = self._queue.empty((terms.panels, terms.count, terms.width), terms.data.dtype, keep)
+    def gather(self, terms: Terms, dtype: DType, keep: bool = True) -> Array:
+        out = self._queue.empty((terms.panels, terms.count, terms.width), dtype, keep)
         _gather.gather(self._queue, terms, out, self._report)
         return out
 
     def sample(self, job: str, crops: Crops, nearest: bool) -> None:
         _crop.sample(self._queue, job, crops, nearest, self._report)
 
-    def divide(self, totals: Array, estimates: Array | None, divisors: Array, scaling: int, out: DType) -> Array:
-        result = self.empty(totals.shape, out)
-        _divide.divide(self._queue, result, totals, estimates, divisors, scaling)
-        return result
+    def row_dot(self, left: Terms, right: Terms, groups: int, dtype: DType) -> Array:
+        out = self.empty((left.panels, left.count, groups), dtype)
+        _row_dot.row_dot(self._queue, left, right, out)
+        return out
+
+    def others(self, values: Array, tangents: Array | None, grouping: Grouping) -> Array:
+        return _others.others(self, self._queue, values, tangents, grouping)
+
+    def map(self, rule: str, operands: Sequence[Array], shape: Shape, dtype: DType, keep: bool = True) -> Array:
+        out = self.empty(shape, dtype, keep)
+        if out.size:
+            operands = [self.contiguous(each, native(each.dtype), each.shape) for each in operands]
+            _elementwise.apply_rule(self._queue, rule, out, operands)
+        return out
 
 
 def _is_scalars(terms: Terms) -> bool:

@@ -3,10 +3,10 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from segred._codegen.lanes import Lanes, Memory, Target, complex_from, where
-from segred._dtypes import LARGEST_INT, UINT8, DType, component, native
+from segred._codegen.lanes import Lanes, Memory, Target
+from segred._dtypes import UINT8, DType, component, native
 from segred._engine import Pointer
 from segred.cuda._arrays import DeviceArray
 from segred.cuda._intrinsics import GPU, quotient
@@ -17,33 +17,20 @@ from segred.cuda._queue import Queue
 _THREADS = 256
 _AXES = 6
 _PerAxis = tuple[int, int, int, int, int, int]
-_Change = Callable[[Lanes], Lanes]
 
 
-def unchanged(value: Lanes) -> Lanes:
-    return value
-
-
-def saturated(value: Lanes) -> Lanes:
-    """Turn a uint64 too large for int64 into the largest int64."""
-    return where(value > LARGEST_INT, value.like(LARGEST_INT), value)
-
-
-def conjugated(value: Lanes) -> Lanes:
-    real, imag = value.parts()
-    return complex_from(real, -imag)
-
-
-def copy(
-    queue: Queue, source: DeviceArray, dtype: DType, keep: bool = False, change: _Change = unchanged
-) -> DeviceArray:
+def copy(queue: Queue, source: DeviceArray, dtype: DType, keep: bool = False) -> DeviceArray:
     if not source.is_plain:
         plain = queue.empty(source.shape, native(source.dtype))
-        _copy_into(queue, plain.address, UINT8, _bytes_in_native_order(source), unchanged)
+        _copy_into(queue, plain.address, UINT8, _bytes_in_native_order(source))
         source = plain
     result = queue.empty(source.shape, dtype, keep)
-    _copy_into(queue, result.address, dtype, source, change)
+    _copy_into(queue, result.address, dtype, source)
     return result
+
+
+def assign(queue: Queue, out: DeviceArray, source: DeviceArray) -> None:
+    _copy_into(queue, out.address, out.dtype, source)
 
 
 def join(queue: Queue, sources: Sequence[DeviceArray]) -> DeviceArray:
@@ -52,7 +39,7 @@ def join(queue: Queue, sources: Sequence[DeviceArray]) -> DeviceArray:
     result = queue.empty((*sources[0].shape[:-1], width), dtype, keep=True)
     address = result.address
     for source in sources:
-        _copy_into(queue, address, dtype, source, unchanged, width - source.shape[-1])
+        _copy_into(queue, address, dtype, source, width - source.shape[-1])
         address += source.shape[-1] * dtype.itemsize
     return result
 
@@ -64,14 +51,14 @@ def _bytes_in_native_order(array: DeviceArray) -> DeviceArray:
     return array._replace(address=array.address + first, shape=shape, strides=strides, dtype=UINT8)
 
 
-def _copy_into(queue: Queue, out: int, dtype: DType, source: DeviceArray, change: _Change, gap: int = 0) -> None:
+def _copy_into(queue: Queue, out: int, dtype: DType, source: DeviceArray, gap: int = 0) -> None:
     """Leave `gap` elements after each row of a contiguous source."""
     if not source.size:
         return
     axes = source.merged_axes()
     lengths, strides = zip(*(axes + [(1, 0)] * _AXES)[:_AXES], strict=True)
     count, strides = math.prod(lengths), tuple(stride // source.dtype.itemsize for stride in strides)
-    compiled = copy_kernel(source.dtype, dtype, change)
+    compiled = copy_kernel(source.dtype, dtype)
     # Axes beyond the kernel's are rare enough to walk from here.
     outer = ([i * stride for i in range(length)] for length, stride in reversed(axes[_AXES:]))
     for i, steps in enumerate(itertools.product(*outer)):
@@ -80,12 +67,12 @@ def _copy_into(queue: Queue, out: int, dtype: DType, source: DeviceArray, change
 
 
 @functools.cache
-def copy_kernel(source_type: DType, out_type: DType, change: _Change) -> Kernel:
+def copy_kernel(source_type: DType, out_type: DType) -> Kernel:
     @GPU.bind()
     def convert(target: Target, out: Memory, at: Lanes, source: Memory, source_at: Lanes) -> None:
-        out.store(at, change(source.load(source_at, source_type, 1)).astype(out_type))
+        out.store(at, source.load(source_at, source_type, 1).astype(out_type))
 
-    @kernel(_THREADS, (source_type, out_type, change.__name__))
+    @kernel(_THREADS, (source_type, out_type))
     def copy_strided(
         out: Pointer, source: Pointer, count: int, lengths: _PerAxis, strides: _PerAxis, row: int, gap: int
     ) -> None:

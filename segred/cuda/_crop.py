@@ -4,10 +4,10 @@ import functools
 import math
 
 from segred._codegen.crop_steps import CropVariant, crop_toolkit, crop_variant
-from segred._codegen.row_dot import Sharing, dot_lanes
+from segred._codegen.row_dot import Sharing, team_sharing
 from segred._dtypes import INT64
 from segred._engine import BOX_TERMS, CROPS, Crops, Pointer
-from segred.cuda._arrays import DeviceArray
+from segred.cuda._arrays import DeviceArray, aligned_lanes
 from segred.cuda._intrinsics import GPU, WARP, quotient
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda
@@ -15,18 +15,17 @@ from segred.cuda._queue import Queue
 from segred.cuda._survey import FAULT
 
 _THREADS = 128
-_MOST_LANES = 4  # 16 bytes of float32
 
 
 def sample(queue: Queue, job: str, crops: Crops, nearest: bool, report: DeviceArray) -> None:
-    starts = (each.address // each.dtype.itemsize for each in (crops.pixels, crops.grads) if each is not None)
+    arrays = (each for each in (crops.pixels, crops.grads, crops.out) if each is not None)
     strides = crops.image_stride, crops.row_stride, crops.pixel_stride, crops.grad_stride
-    lanes, sharing = math.gcd(_MOST_LANES, crops.depth, *starts, *strides), Sharing(1)
+    lanes, sharing = math.gcd(aligned_lanes(*arrays), crops.depth, *strides), Sharing(1)
     if job == CROPS:
         # Every member works out the sample's place, so none should have only that to do.
         sharing = Sharing(lanes, min(WARP, 1 << ((crops.depth // lanes).bit_length() - 1)))
     elif job == BOX_TERMS:
-        sharing = Sharing(lanes, dot_lanes(crops.depth) // lanes)
+        sharing = team_sharing(crops.depth, lanes)
     compiled = sample_kernel(crop_variant(job, crops, nearest, sharing))
     queue.cover(compiled, crops.samples * sharing.team, crops, report)
 

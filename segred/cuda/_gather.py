@@ -2,7 +2,7 @@
 
 import functools
 
-from segred._codegen.toolkits import Variant, fold_toolkit, moving, variant_for
+from segred._codegen.toolkits import Variant, fold_toolkit, gathering, variant_for
 from segred._dtypes import INT64
 from segred._engine import Pointer, Terms
 from segred.cuda._arrays import DeviceArray
@@ -18,7 +18,7 @@ _BATCH = 4
 
 
 def gather(queue: Queue, terms: Terms, out: DeviceArray, report: DeviceArray) -> None:
-    fold = moving(out.dtype)
+    fold = gathering(terms, out.dtype)
     lanes = widest_lanes(fold, terms)
     pieces = out.size // lanes
     blocks = -(-pieces // (_THREADS * _BATCH))
@@ -28,7 +28,7 @@ def gather(queue: Queue, terms: Terms, out: DeviceArray, report: DeviceArray) ->
 @functools.cache
 def gather_kernel(variant: Variant) -> Kernel:
     ops, lanes = fold_toolkit(GPU, variant), variant.lanes
-    declare_batch = registers(ops.stored, _BATCH)
+    declare_batch = registers(ops.results, _BATCH)
 
     @kernel(_THREADS, variant, report=INT64)
     def gather_rows(terms: Terms, out: Pointer, pieces: int, report: Pointer) -> None:
@@ -37,9 +37,10 @@ def gather_kernel(variant: Variant) -> Kernel:
             at = min(first + k * _THREADS, pieces - 1) * lanes
             out_row = quotient(at, terms.width) if terms.width > 1 else at
             panel = quotient(out_row, terms.count) if terms.panels > 1 else 0
-            row = ops.find_row(terms, out_row - panel * terms.count)
+            item = out_row - panel * terms.count
+            row = ops.find_row(terms, item)
             faulty |= row < 0
-            batch[k] = ops.read_row_or_zero(terms, panel, row, at - out_row * terms.width)
+            batch[k] = ops.selected(terms, panel, item, row, at - out_row * terms.width)
         for k in range(_BATCH):
             if first + k * _THREADS < pieces:
                 ops.store(out, (first + k * _THREADS) * lanes, batch[k])

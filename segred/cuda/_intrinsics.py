@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 
 from segred._codegen import rules
-from segred._codegen.binding import Compiler, Function, LanesType
+from segred._codegen.binding import Compiler, Function, LanesType, quotient_of
 from segred._codegen.lanes import I8, I32, I64, Lanes, Memory, Target, vector_type, where
 from segred._dtypes import FLOAT32, INT32, INT64, UINT32, DType, component, is_integral, unsigned
 from segred._engine import Fold
@@ -101,6 +101,7 @@ def _shuffle(mode: str, mask: ir.Value, value: Lanes, lane: ir.Value) -> Lanes:
 
 
 GPU = Compiler(_Gpu, intrinsic, cuda.jit(device=True, forceinline=True))
+quotient = quotient_of(GPU)
 
 
 @intrinsic
@@ -111,12 +112,6 @@ def pointer(context: Any, array: types.Array) -> Any:
         return context.make_array(array)(context, builder, values[0]).data
 
     return types.CPointer(array.dtype)(array), emit
-
-
-@GPU.bind(types.int64)
-def quotient(target: Target, dividend: Lanes, divisor: Lanes) -> Lanes:
-    """Divide non-negative integers, without the tests that `//` makes."""
-    return (dividend.bits() / divisor.bits()).view(INT64)
 
 
 def registers(kind: types.Type, count: int) -> Function:

@@ -10,8 +10,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from segred._dtypes import DType
-from segred._engine import Shape
-from segred.cuda._arrays import DEFAULT_STREAM, DeviceArray, c_strides
+from segred._engine import Allocator, Shape, c_strides
+from segred.cuda._arrays import DEFAULT_STREAM, DeviceArray
 from segred.cuda._device import checked, device_holding, device_number
 from segred.cuda._jit import Kernel
 from segred.cuda._numba import MemoryPointer, cuda, driver
@@ -20,12 +20,13 @@ from segred.cuda._numba import MemoryPointer, cuda, driver
 class Queue:
     """Runs on the first array's stream, after the others' pending work and before any that follows."""
 
-    def __init__(self, arrays: Mapping[str, DeviceArray]) -> None:
+    def __init__(self, arrays: Mapping[str, DeviceArray], allocator: Allocator | None = None) -> None:
         self.device = device_holding(arrays)
         streams = [each.stream for each in arrays.values()]
         self.stream = streams[0] if streams else DEFAULT_STREAM
         self._others = {stream.handle for stream in streams} - {self.stream.handle}
-        self._scratch: list[int] = []
+        self._allocator = allocator
+        self._scratch: list[DeviceArray] = []
 
     def open(self) -> None:
         checked(driver.cuCtxPushCurrent(self.device.context.handle))
@@ -38,8 +39,7 @@ class Queue:
 
     def close(self) -> None:
         try:
-            for address in self._scratch:
-                driver.cuMemFreeAsync(address, self.stream.handle)
+            self.free(*self._scratch)
             for other in self._others:
                 _order(self.stream.handle, other)
         finally:
@@ -47,6 +47,13 @@ class Queue:
 
     def empty(self, shape: Shape, dtype: DType, keep: bool = False) -> DeviceArray:
         """Allocate an array, which lasts until `close` unless it is to be kept."""
+        lent: DeviceArray | None = self._allocator(shape, dtype, keep) if self._allocator else None
+        result = self._allocate(shape, dtype, keep) if lent is None else lent
+        if not keep:
+            self._scratch.append(result)
+        return result
+
+    def _allocate(self, shape: Shape, dtype: DType, keep: bool) -> DeviceArray:
         size, address, owner = math.prod(shape) * dtype.itemsize, 0, None
         if size and keep and self.stream.numba is None:
             # Another library's stream may be gone by the time that the memory is freed.
@@ -63,24 +70,21 @@ class Queue:
             if keep:
                 release = functools.partial(self.device.release, address, self.stream)
                 owner = MemoryPointer(self.device.context, pointer, size, finalizer=release)
-            else:
-                self._scratch.append(address)
         return DeviceArray(address, shape, c_strides(shape, dtype), dtype, owner, self.stream)
 
     def free(self, *arrays: DeviceArray) -> None:
         """Give scratch back before `close`, for later steps of the call to use."""
         for each in arrays:
-            if each.address:
-                self._scratch.remove(each.address)
-                checked(driver.cuMemFreeAsync(each.address, self.stream.handle))
+            self._scratch = [other for other in self._scratch if other is not each]
+            if each.address and each.owner is None:  # an owner frees its memory when nothing refers to it
+                driver.cuMemFreeAsync(each.address, self.stream.handle)
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """Free the scratch that is allocated within."""
         earlier = len(self._scratch)
         yield
-        while len(self._scratch) > earlier:
-            checked(driver.cuMemFreeAsync(self._scratch.pop(), self.stream.handle))
+        self.free(*self._scratch[earlier:])
 
     def _allocate_unpooled(self, size: int) -> Any:
         try:
@@ -97,6 +101,12 @@ class Queue:
         result = self.empty(shape, dtype, keep)
         if result.address:
             checked(driver.cuMemsetD8Async(result.address, 0, result.nbytes, self.stream.handle))
+        return result
+
+    def one(self, dtype: DType) -> DeviceArray:
+        """Return an integer 1. Unlike an upload, this can be captured in a CUDA graph."""
+        result = self.zeros((1,), dtype)
+        checked(driver.cuMemsetD8Async(result.address, 1, 1, self.stream.handle))
         return result
 
     def upload(self, values: NDArray[Any], keep: bool = False) -> DeviceArray:

@@ -24,14 +24,17 @@ _MOST_WARPS, _LEAST_STRETCH = 8192, 8 * WARP
 def unique(queue: Queue, ids: Ids, report: DeviceArray) -> tuple[DeviceArray, Grouping, bool]:
     """Return the ids that are present, their grouping, and whether any id broke its rule."""
     ids = ids._replace(bound=min(ids.bound, 1 << (8 * ids.values.dtype.itemsize - 1)))
-    keys, order = _sort.sort(queue, ids, report, None, keep=False)
+    keys, order = _sort.sort(queue, ids, report, None, keep=True)
     stretch = _LEAST_STRETCH * (ids.count // (_LEAST_STRETCH * _MOST_WARPS) + 1)
     warps, position = ids.count // stretch + 1, position_type(ids.count)
     counts, compiled = queue.empty((warps,), INT64), changes_kernel(keys.values.dtype, position)
     queue.cover(compiled, warps * WARP, keys, stretch, counts, report, False, None, None)
     words = queue.read(report)
     # The last change is to the dropped ids, or to the end.
-    present, offsets = (queue.empty((words[DISTINCT],), dtype) for dtype in (keys.values.dtype, position))
+    present, offsets = (
+        queue.empty((words[DISTINCT],), keys.values.dtype),
+        queue.empty((words[DISTINCT],), position, True),
+    )
     queue.cover(compiled, warps * WARP, keys, stretch, counts, report, True, present, offsets)
     segments = words[DISTINCT] - 1
     return present._replace(shape=(segments,)), Grouping(offsets, order, segments), words[FAULT] != 0

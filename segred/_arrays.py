@@ -1,0 +1,124 @@
+"""Takes in arrays of every kind, and gives results back as the caller's kind."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from segred._devices import download, on_host
+from segred._dtypes import DType, is_supported
+from segred._engine import Array
+from segred._library import Foreign, Library
+
+# Only a library that the user has imported can have made an array.
+_ADAPTERS = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
+
+
+def library_of(value: Any) -> Library | None:
+    for module, kind in _ADAPTERS.items():
+        if isinstance(value, getattr(sys.modules.get(module), kind, ())):
+            library: Library = importlib.import_module(f"segred._frameworks.{module}_library").LIBRARY
+            return library
+    return getattr(value, "_segred_library", None)
+
+
+def as_array(value: Any, name: str, if_empty: DType | None = None) -> Array:
+    """Like `as_any_array`, for numbers."""
+    array = as_any_array(value, name, if_empty)
+    if not is_supported(array.dtype):
+        raise TypeError(f"{name} must hold bools, integers, floats or complex numbers, not {describe(value, array)}")
+    return array
+
+
+def as_any_array(value: Any, name: str, if_empty: DType | None = None) -> Array:
+    """Return an ndarray, a device array or a `Foreign`, without a copy. An empty list has the type `if_empty`."""
+    if type(value) is np.ndarray:
+        return value
+    if library := library_of(value):
+        library.require_usable(value, name)
+        return Foreign(value, library)
+    if hasattr(value, "__cuda_array_interface__"):
+        from segred.cuda._arrays import view_of
+
+        return view_of(value, name)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be read as an array: {error}") from None
+    if _holds_a_mask(value, array.ndim):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost; use its filled() method")
+    if if_empty is not None and not array.size and isinstance(value, list | tuple | range):
+        return array.astype(if_empty)
+    return array
+
+
+def describe(value: Any, array: Array) -> str:
+    if getattr(value, "dtype", None) is array.dtype or not isinstance(array, np.ndarray):
+        return str(array.dtype)
+    return f"{array.dtype}, which is how NumPy reads this {type(value).__name__}"
+
+
+def _holds_a_mask(value: Any, depth: int) -> bool:
+    if masked := sys.modules.get("numpy.ma"):  # none exists before that import, which is slow
+        items = [value]
+        for _ in range(depth + 1):
+            kinds = set(map(type, items))
+            if any(issubclass(kind, masked.MaskedArray) for kind in kinds):
+                return True
+            if not any(issubclass(kind, list | tuple) for kind in kinds):
+                break
+            items = list(itertools.chain.from_iterable(item for item in items if isinstance(item, list | tuple)))
+    return False
+
+
+def exported(array: Array) -> Any:
+    """Undo `as_any_array`."""
+    if isinstance(array, Foreign):
+        return array.raw
+    if array is None or on_host(array):
+        return array
+    from segred.cuda._arrays import exported
+
+    return exported(array)
+
+
+def natively(array: Array, name: str) -> Array:
+    """Return an ndarray or a device array with the same memory."""
+    if not isinstance(array, Foreign):
+        return array
+    if not array.is_inert:
+        raise TypeError(f"{name} is traced or needs a gradient, which would be lost here")
+    return array.library.view(array.raw)
+
+
+def is_on_gpu(array: Array) -> bool | None:
+    """Return None for a traced array whose device is not settled."""
+    return array.library.is_on_gpu(array.raw) if isinstance(array, Foreign) else not on_host(array)
+
+
+def device_name(array: Array) -> str:
+    return {True: "cuda", False: "cpu", None: "traced"}[is_on_gpu(array)]
+
+
+def require_together(operands: Mapping[str, Array | None]) -> None:
+    """The first operand decides where a call runs. The others must be with it, or on the host."""
+    (leader, array), *others = operands.items()
+    for name, other in others:
+        if other is not None and is_on_gpu(other) and is_on_gpu(array) is False:
+            raise ValueError(f"{name} is on a GPU but {leader} is on the host; see segred.cuda.to_device")
+
+
+def to_numpy(array: Any) -> NDArray[Any]:
+    """Return an array's values as a NumPy array. A device array is copied, once the work on its stream is done.
+
+    >>> segred.to_numpy([1, 2])
+    array([1, 2])
+    """
+    values = as_array(array, "array")
+    return download(values.library.view(values.raw) if isinstance(values, Foreign) else values)

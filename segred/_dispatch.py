@@ -1,0 +1,128 @@
+"""Sends a call of a primitive to the library that must see it, or else straight to a backend."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from segred._arrays import as_any_array, exported, natively
+from segred._determinism import OTHERS, as_flag, resolve_setting
+from segred._devices import backend_for, download, on_host
+from segred._dtypes import native
+from segred._engine import Allocator, Array, Backend
+from segred._library import Foreign, Library
+from segred._primitives.calls import Call, Operand, Setting, arrays_of, map_arrays
+from segred._primitives.checks import Checks
+from segred._primitives.index import Index
+
+P = ParamSpec("P")
+R = TypeVar("R")
+ENTRIES: dict[str, Callable[..., Any]] = {}
+
+
+def entry(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a function of users' arrays, which torch.compile is to call and not to read."""
+    name = function.__name__
+    ENTRIES[name] = function
+
+    def enter(*args: P.args, **kwargs: P.kwargs) -> R:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            from segred._frameworks.torch_compile import call_unread
+
+            return call_unread(name, args, kwargs)
+        return function(*args, **kwargs)
+
+    # torch.compile counts recompilations by code object.
+    enter.__code__ = enter.__code__.replace(co_name=name)
+    return functools.wraps(function)(enter)
+
+
+def leading(arrays: Sequence[Operand]) -> Foreign | None:
+    """Return an array of the library that a result belongs to: one that tracks an operand, or else the first's."""
+    foreign = [each for each in arrays if isinstance(each, Foreign)]
+    if not foreign:
+        return None
+    first = arrays[0] if isinstance(arrays[0], Foreign) else None
+    if first and all(each.library is first.library for each in foreign):
+        return first
+    return max((each for each in foreign if not each.is_inert), key=lambda each: each.library.level, default=first)
+
+
+def settle(deterministic: bool | None, arrays: Sequence[Operand], kind: str = OTHERS) -> Setting:
+    """Return the setting of a call on these arrays, which its gradient keeps."""
+    if deterministic is not None:
+        return as_flag(deterministic, "deterministic")
+    leader = leading(arrays)
+    return leader.library.default_setting(kind, leader.raw) if leader else resolve_setting(kind)
+
+
+def apply_all(call: Call) -> list[Operand]:
+    arrays = arrays_of(call)
+    if leader := leading(arrays):
+        return [as_any_array(each, "a result") for each in leader.library.apply(call)]
+    if any(isinstance(each, Foreign) for each in arrays):
+        call = map_arrays(lambda each: natively(each, "an operand"), call)
+    return list(run(call))
+
+
+def apply(call: Call) -> Operand:
+    return apply_all(call)[0]
+
+
+def run(
+    call: Any, allocator: Allocator | None = None, deliver: Callable[[Backend, Sequence[Array]], Any] | None = None
+) -> Any:
+    """Run a call of ndarrays and device arrays. `deliver` gets the results while the backend is still open."""
+    deterministic = resolve_setting(getattr(call, "deterministic", True))
+    with backend_for(_named(call), deterministic, allocator) as backend:
+        results = call.run(backend)
+        return deliver(backend, results) if deliver else results
+
+
+def _named(call: Any) -> dict[str, Array]:
+    named = {}
+    for field, value in zip(call._fields, call, strict=True):
+        for i, array in enumerate(arrays_of((value,))):
+            name = value.name if isinstance(value, Index) else field
+            named[f"{name} (part {i + 1})" if i else name] = array
+    return named
+
+
+def with_known_bound(call: Any) -> Any:
+    """Find the number of segments from the ids, if they have values, for a library that needs shapes in advance."""
+    by = getattr(call, "by", None)
+    if by is None or by.bound is not None or not may_keep(by.ids):
+        return call
+    index = by._replace(ids=natively(by.ids, by.name))
+    with backend_for({by.name: index.ids}) as backend:
+        return call._replace(by=by._replace(bound=Checks(backend, index).resolved[0].bound, validate=False))
+
+
+def is_inert(array: Operand) -> bool:
+    return not isinstance(array, Foreign) or array.is_inert
+
+
+def may_keep(array: Operand) -> bool:
+    return not isinstance(array, Foreign) or array.library.may_keep(array.raw)
+
+
+def placed_like(array: Operand, like: Operand) -> Operand:
+    """Return an array as the kind of `like`, on its device, unless a library is tracking it."""
+    if isinstance(like, Foreign):
+        if isinstance(array, Foreign) and array.library is not like.library and not array.is_inert:
+            return array
+        return as_any_array(like.library.placed_like(array, like.raw), "an operand")
+    if not is_inert(array):
+        return array
+    array = natively(array, "an operand")
+    if on_host(like) or not on_host(array):
+        return download(array) if on_host(like) else array
+    with backend_for({"like": like}) as backend:
+        return backend.copy(array, native(array.dtype))
+
+
+def raw_of(array: Operand, library: Library) -> Any:
+    """Return a library's own array as it is, and any other as an ndarray or an array with a CUDA interface."""
+    own = isinstance(array, Foreign) and array.library is library
+    return array.raw if own else exported(natively(array, "an operand from another library"))

@@ -1,0 +1,34 @@
+"""CuPy arrays in and out, from CuPy's memory pool and on its current stream."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+
+from segred._arrays import natively
+from segred._dispatch import raw_of, run
+from segred._engine import Array
+from segred._frameworks.memory import Lender, borrowed
+from segred._library import Foreign, Library
+from segred._primitives.calls import arrays_of, map_arrays
+
+
+class _CuPy(Library):
+    def is_on_gpu(self, raw: Any) -> bool:
+        return True
+
+    def view(self, raw: Any) -> Array:
+        with raw.device:
+            return borrowed(raw.data.ptr, raw.shape, raw.strides, raw.dtype, raw, cupy.cuda.get_current_stream().ptr)
+
+    def placed_like(self, array: Array, like: Any) -> Any:
+        with like.device:
+            return cupy.asarray(raw_of(array, self))
+
+    def apply(self, call: Any) -> Sequence[Any]:
+        lender = Lender(cupy.empty, self.view, cupy.reshape)
+        with next(each.raw for each in arrays_of(call) if isinstance(each, Foreign) and each.library is self).device:
+            return run(map_arrays(lambda each: natively(each, "an operand"), call), lender, lender.deliver)
+
+
+LIBRARY = _CuPy()

@@ -1,0 +1,136 @@
+"""Each reduction as folds: its types, its empty segments and its divisor."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from segred._arguments import fill_bits
+from segred._dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, finite_range, is_integral, native, widened
+from segred._engine import (
+    BY_COUNT,
+    BY_ROOT,
+    UNSCALED,
+    Array,
+    Backend,
+    Ending,
+    Fold,
+    Grouping,
+    Ids,
+    Shape,
+    Terms,
+    terms_of,
+)
+
+_COMBINE = {"sum": "add", "mean": "add", "sqrt_n": "add", "prod": "multiply", "min": "min", "max": "max"}
+_SCALING = {"mean": BY_COUNT, "sqrt_n": BY_ROOT}
+
+
+class Reduction(NamedTuple):
+    fold: Fold
+    ending: Ending
+
+
+@functools.cache
+def default_result(operation: str, dtype: DType, is_sorted: bool) -> tuple[DType, int]:
+    """Return the result's type, and the bits of an empty segment's min or max."""
+    if operation in ("min", "max"):
+        if dtype.kind == "c":
+            raise TypeError(f"data of dtype {dtype} has no {operation}, since complex numbers have no order")
+        return dtype, fill_bits(0 if is_sorted else finite_range(dtype)[operation == "min"], dtype, "fill_value")
+    out = INT64 if dtype == BOOL else dtype
+    if is_integral(dtype) and (operation == "sqrt_n" or (operation == "mean" and not is_sorted)):
+        out = FLOAT32 if out.itemsize <= 2 else FLOAT64
+    return out, 0
+
+
+@functools.lru_cache(256)
+def plan(operation: str, data: DType, out: DType, fill: int) -> Reduction:
+    ending = Ending(_SCALING.get(operation, UNSCALED), fill)
+    accumulator = (
+        INT64 if is_integral(data) and ending.scaling != UNSCALED else widened(out if is_integral(data) else data)
+    )
+    return Reduction(Fold(_COMBINE[operation], data, accumulator, out), ending)
+
+
+class Layout(NamedTuple):
+    """The terms as the caller gave them. Their shape is ``before + along + after``, and `along` is that of the ids."""
+
+    data: Array | None  # None for ones
+    indices: Array | None
+    weights: Array | None  # lined up with the terms' first axes
+    before: Shape
+    along: Shape
+    after: Shape
+
+
+def _is_one_fold(reduction: Reduction, weighted: bool) -> bool:
+    """The others are quotients of two folds: weighted means, and those of integers."""
+    fold, ending = reduction
+    return ending.scaling == UNSCALED or not (weighted or is_integral(fold.accumulator))
+
+
+def scratch_per_result(reduction: Reduction, weighted: bool) -> int:
+    """Return the most bytes of totals, estimates and divisors that stand behind one element of the result."""
+    accumulator = reduction.fold.accumulator
+    if not _is_one_fold(reduction, weighted):
+        return (2 + is_integral(accumulator)) * accumulator.itemsize
+    return 0 if accumulator == reduction.fold.out else accumulator.itemsize
+
+
+def terms(backend: Backend, layout: Layout, accumulator: DType) -> Terms:
+    data, indices, count, axis = layout.data, layout.indices, math.prod(layout.along), len(layout.before)
+    if data is None:
+        return _ones(backend, count, accumulator)
+    if indices is not None:
+        data, indices = backend.narrowed(data, axis, indices)
+    rows = count if indices is None else data.shape[axis]
+    data = backend.panels(data, (math.prod(layout.before), rows, math.prod(layout.after)))
+    return terms_of(data, indices, count, _weights(backend, layout, accumulator))
+
+
+def reduce(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Grouping) -> Array:
+    """Return the (panels, segments, width) results."""
+    if _is_one_fold(reduction, layout.weights is not None):
+        return backend.fold(reduction.fold, terms(backend, layout, reduction.fold.accumulator), by, reduction.ending)
+    return _quotient(backend, reduction, layout, terms(backend, layout, reduction.fold.accumulator), by)
+
+
+def _quotient(backend: Backend, reduction: Reduction, layout: Layout, terms: Terms, by: Ids | Grouping) -> Array:
+    (fold, ending), count = reduction, terms.count
+    by = backend.for_several_folds(by) if isinstance(by, Ids) else by
+
+    def total(terms: Terms, accumulator: DType) -> Array:
+        return backend.fold(
+            Fold("add", native(terms.data.dtype), accumulator, accumulator), terms, by, Ending(), keep=False
+        )
+
+    weights, estimates = terms.weights, None
+    if is_integral(fold.accumulator) and (weights is not None or fold.data.itemsize == 8):
+        float_weights = _weights(backend, layout, FLOAT64)
+        estimates = total(terms._replace(weights=float_weights), FLOAT64)
+        if not is_integral(fold.out):
+            weights = float_weights
+    if weights is None:
+        divisor_terms = _ones(backend, count, INT64)
+    else:
+        divisor_terms = terms_of(weights, None, count, weights if ending.scaling == BY_ROOT else None)
+    divisors = total(divisor_terms, divisor_terms.data.dtype)
+    totals = total(terms, fold.accumulator)
+    shape = *totals.shape[:2], divisors.shape[2], terms.width // divisors.shape[2]
+    operands = [totals.reshape(shape), divisors.reshape((*divisors.shape, 1))]
+    operands += [] if estimates is None else [estimates.reshape(shape)]
+    return backend.map("sqrt_n" if ending.scaling == BY_ROOT else "mean", operands, shape, fold.out)
+
+
+def _ones(backend: Backend, count: int, dtype: DType) -> Terms:
+    return terms_of(backend.one(dtype).reshape((1, 1, 1)), None, count)._replace(row_stride=0)
+
+
+def _weights(backend: Backend, layout: Layout, dtype: DType) -> Array | None:
+    if layout.weights is None:
+        return None
+    axis, shape = len(layout.before), layout.weights.shape
+    panels = shape[:axis] if math.prod(shape[:axis]) == 1 else layout.before
+    groups = shape[axis + len(layout.along) :]
+    weights = backend.contiguous(layout.weights, dtype, panels + layout.along + groups)
+    return weights.reshape((math.prod(panels), math.prod(layout.along), math.prod(groups)))

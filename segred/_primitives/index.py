@@ -1,0 +1,66 @@
+"""Which segment, or which row, each term belongs to."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from segred._arguments import as_ids
+from segred._dtypes import LARGEST_INT
+from segred._engine import Shape
+from segred._primitives.calls import Operand, record
+
+
+@record
+class Index(NamedTuple):
+    """Ids, their grouping, or both; and the rule that they should obey."""
+
+    name: str  # of the argument, for errors
+    shape: Shape  # of the ids
+    bound: int | None  # each id is less. None stands for the largest id + 1, or `least` if that is more
+    ids: Operand = None
+    offsets: Operand = None
+    order: Operand = None
+    partners: Operand = None  # of a sparse matrix's sorted entries: their ids along its other axis
+    trusted: bool = True  # whether the grouping is segred's own work
+    validate: bool = False
+    may_drop: bool = False  # whether ids may be negative
+    may_exceed: bool = False  # whether they may reach the bound
+    ascending: bool = False
+    advice: str = ""  # for ids that should be ascending and are not
+    least: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def arrays(self) -> tuple[Operand, ...]:
+        return self.ids, self.offsets, self.order, self.partners
+
+    @property
+    def given(self) -> Operand:
+        """The array that the rule is about."""
+        return self.offsets if self.ids is None else self.ids
+
+    def holding(self, *arrays: Any, trusted: bool) -> Index:
+        """Add the `arrays` that a `Segments` or a matrix held, which JAX may have replaced with anything."""
+        ids, offsets, order, partners = (None if each is None else as_ids(each, self.name) for each in arrays)
+        shapes = self.shape, (self.limit + 1,), (self.size,), (self.size,)
+        for array, shape in zip((ids, offsets, order, partners), shapes, strict=True):
+            if array is not None and array.shape != shape:
+                raise ValueError(f"{self.name} was rebuilt with an array of shape {array.shape} in place of {shape}")
+        return self._replace(ids=ids, offsets=offsets, order=order, partners=partners, trusted=trusted)
+
+    @property
+    def limit(self) -> int:
+        return LARGEST_INT if self.bound is None else self.bound
+
+    @property
+    def known_bound(self) -> int:
+        if self.bound is None:
+            count = "length" if self.name == "x" else "num_segments"
+            raise ValueError(
+                f"{count} must be given when {self.name} is traced, since the result's shape depends on it"
+            )
+        return self.bound

@@ -1,0 +1,173 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+from oracle import assert_same_bits, bfloat16, wild
+from programs import ALL_PROGRAMS, COLS, INDPTR, PROGRAMS, ROWS, UNSORTED, by_vjp, hard_arguments
+
+import segred
+
+needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="JAX has no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=needs_gpu)])
+def platform(request):
+    with jax.default_device(jax.devices(request.param)[0]), segred.deterministic_mode(True):
+        yield request.param
+
+
+def bound(name):
+    """Under jit the integers are traced too, except those that decide a shape."""
+    return ALL_PROGRAMS[name].bound(np.asarray if name == "unique" else lambda array: jnp.asarray(array) + 0)
+
+
+def assert_matches_vjp(name, dtype, rng):
+    arguments = hard_arguments(ALL_PROGRAMS[name], dtype, rng)
+    cotangent, wanted = by_vjp(ALL_PROGRAMS[name], arguments, rng)
+
+    def both(cotangent, *arguments):
+        out, pullback = jax.vjp(bound(name), *arguments)
+        return out, *pullback(cotangent)
+
+    for function in (both, jax.jit(both)):
+        for got, want in zip(function(*map(jnp.asarray, (cotangent, *arguments))), wanted, strict=True):
+            assert isinstance(got, jax.Array)
+            assert_same_bits(segred.to_numpy(got), want)
+
+
+@pytest.mark.parametrize("name", ALL_PROGRAMS)
+def test_eager_and_compiled_have_the_bits_of_numpy(platform, rng, name):
+    assert_matches_vjp(name, np.float32, rng)
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, np.complex64])
+@pytest.mark.parametrize("name", ["mean, weighted", "COO, both adjoints", "stacks"])
+def test_other_types(platform, rng, name, dtype):
+    assert_matches_vjp(name, dtype, rng)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_derivatives_in_both_modes(platform, name):
+    with jax.enable_x64():
+        check_grads(
+            lambda *args: bound(name)(*map(jnp.asarray, args)), PROGRAMS[name].arguments(np.float64), order=2, eps=1e-6
+        )
+
+
+@pytest.mark.parametrize("name", ALL_PROGRAMS)
+def test_vmap_and_jacobians(platform, name):
+    function, (*others, last) = bound(name), map(jnp.asarray, ALL_PROGRAMS[name].arguments(np.float32))
+
+    def f(x):
+        return function(*others, x)
+
+    batch = jnp.stack([last, last * 0.75], -1)
+    assert_same_bits(np.asarray(jax.jit(jax.vmap(f, -1))(batch)), np.stack([f(last), f(last * 0.75)]))
+    np.testing.assert_allclose(jax.jacfwd(f)(last), jax.jacrev(f)(last), atol=1e-5)
+
+
+def test_hessian(platform):
+    hessian = jax.jit(jax.hessian(lambda x: segred.segment_prod(x, [0, 0, 0])[0]))
+    assert hessian(jnp.array([2.0, 0.0, 5.0])).tolist() == [[0, 5, 0], [5, 0, 2], [0, 2, 0]]
+
+
+def test_vmap_over_ids_and_linear_transpose(platform):
+    ids, data = jnp.array([[0, 1, 1], [1, 0, 0]]), jnp.array([1.0, 2.0, 4.0])
+    assert jax.vmap(lambda ids: segred.unsorted_segment_sum(data, ids, 2))(ids).tolist() == [[1, 6], [6, 1]]
+    transposed = jax.linear_transpose(lambda x: segred.segment_mean(x, [0, 1, 1]), data)
+    assert transposed(jnp.array([1.0, 8.0]))[0].tolist() == [1, 4, 4]
+
+
+def test_shapes_that_depend_on_values(platform):
+    data, ids = jnp.ones(3), jnp.array([0, 4, 4])
+    assert jax.jit(lambda x: segred.segment_sum(x, ids))(data).shape == (5,)
+    assert [each.tolist() for each in jax.jit(lambda x: segred.unique_segment_sum(x, ids))(data)] == [[0, 4], [1, 2]]
+    for call, message in [
+        (lambda ids: segred.segment_sum(data, ids), "num_segments must be given when segment_ids is traced"),
+        (segred.Segments, "num_segments must be given"),
+        (segred.bincount, "length must be given when x is traced"),
+        (lambda ids: segred.unique_segment_sum(data, ids), "segment_ids cannot be traced"),
+        (segred.Segments.from_offsets, "offsets cannot be traced"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jax.jit(call)(ids)
+
+
+@pytest.mark.parametrize("put", [np.asarray, jnp.asarray])
+def test_pytrees(platform, rng, put):
+    data, values = wild(rng, (6, 3)), wild(rng, 6)
+    for segments in (segred.Segments(put(UNSORTED)), segred.Segments.from_offsets(put([0, 2, 6]))):
+        want = segred.unsorted_segment_max(jnp.asarray(data), segments)
+        assert_same_bits(np.asarray(jax.jit(segred.unsorted_segment_max)(data, segments)), want)
+        assert_same_bits(
+            np.asarray(segred.unsorted_segment_max(jnp.asarray(data), jax.jit(lambda x: x)(segments))), want
+        )
+    for a in (segred.CSR((put(values), put(COLS), put(INDPTR)), (4, 3)), segred.COO((put(values), ROWS, COLS), (4, 3))):
+        gradient = jax.jit(jax.grad(lambda a, b: segred.sparse_dense_matmul(a, b).sum(), allow_int=True))(
+            a, jnp.array([1.0, 2.0, 4.0])
+        )
+        assert (type(gradient), gradient.values.tolist()) == (type(a), [2, 1, 2, 4, 1, 4])
+        doubled = jax.lax.fori_loop(
+            0, 2, lambda i, a: jax.tree.map(lambda x: x * 2 if x.dtype == np.float32 else x, a), a
+        )
+        assert (doubled.values == 4 * values).all()
+
+
+def test_garbled_pytrees_never_stray(platform):
+    segments, data = segred.Segments(jnp.asarray(UNSORTED)), jnp.ones((6, 64))
+    assert not segred.segment_sum(data, jax.tree.map(lambda x: x * 10**7, segments)).any()
+    with pytest.raises(ValueError, match="segment_ids was rebuilt with an array of shape"):
+        segred.segment_sum(data, jax.tree.map(lambda x: x[:1], segments))
+
+
+def test_wide_results_narrow_unless_x64_is_on(platform):
+    def results(flags, numbers):
+        return segred.segment_sum(flags, [0, 0]), segred.unsorted_segment_mean(numbers, [0, 0])
+
+    for x64, want in ((False, [np.int32, np.float32]), (True, [np.int64, np.float64])):
+        for function in (results, jax.jit(results)):
+            with jax.enable_x64(x64):
+                got = function(jnp.array([True, True]), jnp.array([1, 2], np.int32))
+            assert ([each.dtype for each in got], [each.item() for each in got]) == (want, [2, 1.5])
+
+
+def test_host_ids_do_not_wrap_into_range(platform):
+    data, ids = jnp.ones(3), np.int64([0, 2**32, -(2**32)])
+    assert segred.unsorted_segment_sum(data, ids, 1, validate=False).tolist() == [1]
+    assert jax.jit(segred.gather)(data[:1], segred.Segments(ids, 1, validate=False)).tolist() == [1, 0, 0]
+    with pytest.raises(ValueError, match="x64"):
+        segred.unique_segment_sum(data, ids)
+
+
+def test_bad_ids_are_errors_even_if_only_the_gradient_is_used(platform):
+    def loss(x, ids):
+        return segred.unsorted_segment_sum(x, ids, 3).sum()
+
+    for function in (loss, jax.jit(loss), jax.jit(jax.grad(loss))):
+        with pytest.raises(Exception, match=r"segment_ids\[1\] is 5"):
+            function(jnp.ones(2), jnp.array([0, 5])).block_until_ready()
+
+
+def test_the_setting_reaches_compiled_code_and_its_gradient(settings, monkeypatch):
+    def f(x):
+        return segred.gather(x, [0, 0]).sum()
+
+    compiled, x = jax.jit(jax.value_and_grad(f)), jnp.ones(1)
+    for flag in (True, False, True):
+        settings.clear()
+        with segred.deterministic_mode(flag):
+            jax.block_until_ready(compiled(x))
+        monkeypatch.setenv("SEGRED_DETERMINISTIC", str(flag))
+        jax.block_until_ready(compiled(x))
+        _, pullback = jax.vjp(f, x)
+        monkeypatch.setenv("SEGRED_DETERMINISTIC", str(not flag))
+        jax.block_until_ready(pullback(1.0))
+        assert settings == [flag] * 6
+
+
+def test_nothing_passes_through_the_host(platform):
+    data, ids = jax.device_put((np.ones((6, 3), np.float32), UNSORTED))
+    with jax.transfer_guard("disallow"):
+        out = jax.jit(segred.unsorted_segment_sum, static_argnums=2)(data, ids, 3).block_until_ready()
+        assert out.devices() == segred.unsorted_segment_sum(data, ids, 3).devices() == data.devices()

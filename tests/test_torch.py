@@ -1,0 +1,309 @@
+import copy
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from oracle import assert_same_bits, bfloat16, reduce, wild
+from programs import ALL_PROGRAMS, COLS, INDPTR, PROGRAMS, ROWS, UNSORTED, by_vjp, hard_arguments
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import segred
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse .*:UserWarning")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def put(request):
+    def put(array, requires_grad=False):
+        array = np.array(array)
+        tensor = (
+            torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
+            if array.dtype == bfloat16
+            else torch.from_numpy(array)
+        )
+        return tensor.to(request.param).requires_grad_(requires_grad)
+
+    torch.compiler.reset()
+    with segred.deterministic_mode(True):
+        yield put
+
+
+def assert_matches_vjp(program, function, dtype, put, rng):
+    arguments = hard_arguments(program, dtype, rng)
+    cotangent, wanted = by_vjp(program, arguments, rng)
+    tensors = [put(each, requires_grad=True) for each in arguments]
+    out = function(*tensors)
+    assert out.device == tensors[0].device
+    gradients = torch.autograd.grad(out, tensors, put(cotangent.conj()))
+    for got, want in zip((out, *(each.conj() for each in gradients)), wanted, strict=True):
+        assert_same_bits(segred.to_numpy(got), want)
+
+
+@pytest.mark.parametrize("name", ALL_PROGRAMS)
+def test_eager_has_the_bits_of_numpy(put, rng, name):
+    program = ALL_PROGRAMS[name]
+    assert_matches_vjp(program, program.bound(put), np.float32, put, rng)
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, np.complex64])
+@pytest.mark.parametrize("name", ["mean, weighted", "COO, both adjoints"])
+def test_other_types(put, rng, name, dtype):
+    assert_matches_vjp(PROGRAMS[name], PROGRAMS[name].bound(put), dtype, put, rng)
+
+
+@pytest.mark.parametrize("name", ALL_PROGRAMS)
+def test_compiled_has_the_bits_of_numpy(put, rng, name):
+    program, device = ALL_PROGRAMS[name], put(0).device
+    function = program.bound(lambda array: torch.from_numpy(array).to(device))
+    backend = "inductor" if name in ("mean, weighted", "COO, adjoint b", "unique") else "aot_eager"
+    assert_matches_vjp(program, torch.compile(function, fullgraph=True, backend=backend), np.float32, put, rng)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_gradcheck(put, name):
+    program = PROGRAMS[name]
+    function, tensors = program.bound(put), [put(each, True) for each in program.arguments(np.float64)]
+    assert torch.autograd.gradcheck(function, tensors, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, tensors, check_fwd_over_rev=True, fast_mode=True)
+    if program.takes_complex:
+        tensors = [put(each, True) for each in program.arguments(np.complex128)]
+        assert torch.autograd.gradcheck(function, tensors, check_forward_ad=True, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", ALL_PROGRAMS)
+def test_torch_func(put, name):
+    program = ALL_PROGRAMS[name]
+    function, tensors = program.bound(put), [put(each) for each in program.arguments(np.float32)]
+    for which in range(len(tensors)):
+        forward, backward = (jacobian(function, which)(*tensors) for jacobian in (torch.func.jacfwd, torch.func.jacrev))
+        torch.testing.assert_close(forward, backward)
+        assert forward.any() or (name, which) == ("nearest", 1)
+        batch, axes = (
+            torch.stack([tensors[which], tensors[which] * 0.75], -1),
+            tuple(-1 if i == which else None for i in range(len(tensors))),
+        )
+
+        def swapped(value, which=which):
+            return [value if i == which else each for i, each in enumerate(tensors)]
+
+        assert torch.equal(
+            torch.vmap(function, axes)(*swapped(batch)),
+            torch.stack([function(*swapped(each)) for each in batch.unbind(-1)]),
+        )
+
+
+def test_hessians_in_every_order_of_modes(put):
+    def product(x):
+        return segred.segment_prod(x, [0, 0, 0])[0]
+
+    for outer in (torch.func.jacfwd, torch.func.jacrev):
+        for inner in (torch.func.jacfwd, torch.func.jacrev):
+            assert outer(inner(product))(put([2.0, 0.0, 5.0])).tolist() == [[0, 5, 0], [5, 0, 2], [0, 2, 0]]
+
+
+def test_vmap_over_ids(put):
+    ids, data = put([[0, 1, 1], [1, 0, 0]]), put([1.0, 2.0, 4.0])
+    assert torch.vmap(lambda ids: segred.unsorted_segment_sum(data, ids, 2))(ids).tolist() == [[1, 6], [6, 1]]
+    with pytest.raises(ValueError, match="num_segments must be given"):
+        torch.vmap(lambda ids: segred.unsorted_segment_sum(data, ids))(ids)
+
+
+@pytest.mark.parametrize("name", ["mean, weighted", "max", "CSR", "Segments", "unique", "crop"])
+def test_opcheck(put, name):
+    program, calls = ALL_PROGRAMS[name], []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            calls.extend([args] * (op is torch.ops.segred.primitive.default))
+            return op(*args, **kwargs or {})
+
+    with Recorder():
+        program.bound(put)(*(put(each, True) for each in program.arguments(np.float32))).sum().backward()
+    assert len(calls) > 1
+    for form, sizes, tensors in calls[:3]:
+        tensors = [each.detach().clone().requires_grad_(each.is_floating_point()) for each in tensors]
+        torch.library.opcheck(torch.ops.segred.primitive.default, (form, sizes, tensors))
+
+
+def test_one_compilation_serves_every_size(put, rng):
+    graphs = []
+
+    def layer(nodes, sources, edges):
+        return segred.unsorted_segment_mean(segred.gather(nodes, sources), edges, nodes.shape[0])
+
+    def backend(graph, examples):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+
+    compiled = torch.compile(layer, fullgraph=True, backend=backend)
+    for count in (5, 6, 7, 8):
+        nodes, sources = put(wild(rng, (count, 3)), True), put(rng.integers(0, count, 3 * count))
+        arguments = nodes, sources, segred.Segments(put(rng.integers(0, count, 3 * count)), count)
+        got, want = (torch.autograd.grad(each(*arguments).square().sum(), nodes)[0] for each in (compiled, layer))
+        assert torch.equal(got, want)
+    assert len(graphs) <= 2
+
+
+def test_compiled_code_with_matrices_lists_and_ndarrays(put):
+    a = segred.CSR((put(np.ones(6), True), COLS, INDPTR), (4, 3))
+    segments = segred.Segments([1, 1, 0, 1])
+
+    def f(b):
+        return segred.segment_sum(segred.segment_sum(segred.sparse_dense_matmul(a, b), segments), [0, 0])
+
+    torch.compile(f, fullgraph=True, backend="aot_eager")(put([1.0, 2.0, 4.0])).backward()
+    assert a.values.grad.tolist() == [2, 1, 2, 4, 1, 4]
+    with pytest.raises(Exception, match="num_segments must be given"):
+        torch.compile(segred.segment_sum, fullgraph=True, backend="aot_eager")(put([1.0]), put([0]))
+
+
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_the_setting_reaches_compiled_code_and_its_gradient(settings, monkeypatch, backend):
+    def f(x):
+        return segred.gather(x, torch.tensor([0, 0]))
+
+    f, x = torch.compile(f, fullgraph=True, backend=backend) if backend else f, torch.ones(1, requires_grad=True)
+    for flag in (True, False, True):
+        settings.clear()
+        with segred.deterministic_mode(flag):
+            out = f(x)
+        with segred.deterministic_mode(not flag):
+            out.sum().backward()
+        assert settings == [flag, flag]
+    for variable, by_torch, want in (("", False, False), ("", True, True), ("0", True, False), ("1", False, True)):
+        monkeypatch.setenv("SEGRED_DETERMINISTIC", variable)
+        monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda by_torch=by_torch: by_torch)
+        f(x)
+        assert settings[-1] == want
+
+
+@pytest.mark.parametrize("adjoint", [False, True])
+def test_sparse_tensors_count_entries_in_stored_order(put, rng, adjoint):
+    values, b, cotangent = wild(rng, 6), wild(rng, (4 if adjoint else 3, 2)), wild(rng, (3 if adjoint else 4, 2))
+    forms = [
+        (
+            lambda v: torch.sparse_coo_tensor(put([ROWS, COLS]), v, (4, 3)),
+            lambda v: segred.COO((v, ROWS, COLS), (4, 3)),
+        ),
+        (
+            lambda v: torch.sparse_csr_tensor(put(INDPTR), put([0, 1, 0, 1, 2, 2]).int(), v, (4, 3)),
+            lambda v: segred.CSR((v, [0, 1, 0, 1, 2, 2], INDPTR), (4, 3)),
+        ),
+        (
+            lambda v: torch.sparse_csc_tensor(put([0, 2, 3, 6]), put([0, 2, 1, 0, 2, 3]), v, (4, 3)),
+            lambda v: segred.COO((v, [0, 2, 1, 0, 2, 3], [0, 0, 1, 2, 2, 2]), (4, 3)),
+        ),
+    ]
+    for theirs, ours in forms:
+        out, pullback = segred.vjp(lambda v, b, ours=ours: segred.sparse_dense_matmul(ours(v), b, adjoint), values, b)
+        tensors = put(values, True), put(b, True)
+        product = segred.sparse_dense_matmul(theirs(tensors[0]), tensors[1], adjoint)
+        for got, want in zip(
+            (product, *torch.autograd.grad(product, tensors, put(cotangent))), (out, *pullback(cotangent)), strict=True
+        ):
+            assert_same_bits(segred.to_numpy(got), want)
+
+
+def test_a_malformed_sparse_tensor(put):
+    a, b = torch.sparse_csr_tensor(put([0, 2**40, 1]), put([0]), put([1.0]), (2, 1), check_invariants=False), put([1.0])
+    with pytest.raises(ValueError, match=r"crow_indices\(\) must be sorted"):
+        segred.sparse_dense_matmul(a, b)
+    assert segred.sparse_dense_matmul(a, b, validate=False).shape == (2,)
+
+
+def test_the_result_is_the_datas_kind_unless_a_gradient_would_be_lost():
+    data, weights = np.array([1.0, 2.0]), torch.ones(2, requires_grad=True)
+    assert isinstance(segred.segment_sum(data, torch.tensor([0, 0]), weights=weights.detach()), np.ndarray)
+    segred.segment_sum(data, [0, 0], weights=weights).backward()
+    assert weights.grad.tolist() == [1, 2]
+    assert segred.sparse_dense_matmul(scipy.sparse.eye_array(2), torch.ones(2, dtype=float)).tolist() == [1, 1]
+    with pytest.raises(TypeError, match="fill_value is traced or needs a gradient"):
+        segred.segment_max(data, [0, 2], fill_value=weights[0])
+
+
+def test_views_and_lazy_conjugates(put, rng):
+    data = wild(rng, (3, 6), np.complex64)
+    for tensor, array in (
+        (put(data).T.conj(), data.T.conj()),
+        (put(data).conj().imag.T, -data.imag.T),
+        (put(data[0, 0]).expand(6, 3), np.full((6, 3), data[0, 0])),
+    ):
+        assert_same_bits(
+            segred.to_numpy(segred.unsorted_segment_sum(tensor, UNSORTED)), reduce("sum", array, UNSORTED, 3)
+        )
+
+
+def test_a_sum_holds_on_to_neither_its_data_nor_its_result(put):
+    x = put([1.0, -2.0], True)
+    data = x * 1
+    out = segred.segment_sum(data, [0, 1])
+    data.zero_()
+    out.relu_().sum().backward()
+    assert x.grad.tolist() == [1, 0]
+    data.untyped_storage().resize_(64)
+
+
+def test_autocast_leaves_the_types_alone(put):
+    layer = torch.nn.Linear(3, 3).to(put(0).device)
+    with torch.autocast(put(0).device.type, torch.bfloat16):
+        out = segred.unsorted_segment_sum(
+            layer(put(np.ones((6, 3), np.float32))), UNSORTED, weights=layer.bias.repeat(2)
+        )
+    out.sum().backward()
+    assert (out.dtype, layer.bias.grad.dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_a_matrix_in_a_model(put):
+    model = torch.nn.Module()
+    model.values = torch.nn.Parameter(put(np.ones(6)))
+    model.a = segred.COO((model.values, ROWS, COLS), (4, 3))
+    with torch.inference_mode():
+        segred.sparse_dense_matmul(model.a, put(np.ones(3)))
+    twin = copy.deepcopy(model)
+    segred.sparse_dense_matmul(twin.a, put([1.0, 2.0, 4.0])).sum().backward()
+    assert (model.values.grad, twin.values.grad.tolist()) == (None, [2, 1, 2, 4, 1, 4])
+
+
+def test_errors_keep_their_types(put):
+    with pytest.raises(IndexError, match=r"segment_ids\[1\] is 5"):
+        segred.unsorted_segment_sum(put([1.0, 2.0], True), put([0, 5]), 3)
+    with pytest.raises(TypeError, match="data must be a dense tensor"):
+        segred.segment_sum(put([1.0]).to_sparse(), [0])
+    assert segred.segment_sum(torch.ones(2, 3, device="meta"), torch.zeros(2, dtype=int, device="meta"), 5).shape == (
+        5,
+        3,
+    )
+
+
+@needs_gpu
+def test_work_and_memory_are_pytorchs(rng):
+    data, ids, stream = wild(rng, (50_000, 64)), rng.integers(0, 9, 50_000), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        tensor, tensor_ids = torch.zeros(data.shape, device="cuda"), torch.from_numpy(ids).cuda()
+        source, before = torch.from_numpy(data).cuda(), torch.cuda.memory_allocated()
+        torch.cuda._sleep(10**8)
+        out = segred.unsorted_segment_sum(tensor.copy_(source), tensor_ids, 9, deterministic=True, validate=False)
+        assert 0 < torch.cuda.memory_allocated() - before <= 4096
+        assert_same_bits(out.cpu().numpy(), reduce("sum", data, ids, 9))
+
+
+@needs_gpu
+def test_cuda_graph_capture(rng, deterministic):
+    x = torch.zeros(4, 64, device="cuda", requires_grad=True)
+    ids, graph = torch.tensor([2, 0, 2, 3], device="cuda"), torch.cuda.CUDAGraph()
+    options = {"deterministic": deterministic, "validate": False}
+
+    def step():
+        out = segred.unsorted_segment_mean(segred.gather(x, ids, **options), ids, 4, **options)
+        return out, torch.autograd.grad(out, x, out)[0]
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        captured = step()
+    x.data.copy_(torch.from_numpy(wild(rng, (4, 64))))
+    graph.replay()
+    assert all(map(torch.equal, captured, step()))

@@ -1,0 +1,155 @@
+"""`vjp` as a tracer, with `stack`, `unstack` and `check_grads`."""
+
+import numpy as np
+import pytest
+from layouts import LAYOUTS, placed
+from oracle import assert_same_bits, wild
+
+import segred
+from segred import _gradients
+from segred._primitives.sums import RowDot
+from segred.testing import check_grads
+
+X, IDS = np.array([1.0, 2.0, 4.0]), [1, 0, 1]
+
+
+def total(x, **options):
+    return segred.unsorted_segment_sum(x, IDS, **options)
+
+
+def test_outputs_that_depend_on_outputs():
+    def f(x):
+        ids, sums = segred.unique_segment_sum(x, [7, 3, 7])
+        return {"ids": ids, "sums": sums, "more": (segred.segment_prod(sums, [0, 0]), x)}
+
+    out, pullback = segred.vjp(f, X)
+    assert (out["ids"].tolist(), out["sums"].tolist(), out["more"][0].tolist()) == ([3, 7], [2, 5], [10])
+    assert pullback({"ids": None, "sums": [100, 200], "more": ([1], [1000, 0, 0])})[0].tolist() == [1202, 105, 202]
+    assert pullback({"ids": None, "sums": None, "more": ([1], None)})[0].tolist() == [2, 5, 2]
+
+
+def test_a_value_used_thrice_sums_its_shares_last_use_first(device):
+    _, pullback = segred.vjp(lambda x: [segred.gather(x, [0]) for _ in range(3)], device.put(np.float32([1])))
+    assert device.take(pullback([[1], [2**30], [-(2**30)]])[0]).tolist() == [1]
+
+
+def test_nests_matrices_and_aux():
+    def f(parameters, unused):
+        out = segred.sparse_dense_matmul(parameters["a"], parameters["b"][0])
+        return out, {"copy": out, "note": "kept"}
+
+    a = segred.CSR(([1.0, 2.0], [2, 2], [0, 2]), (1, 3))
+    out, pullback, aux = segred.vjp(f, {"a": a, "b": [X]}, np.ones((2, 1), np.float16), has_aux=True)
+    assert (out.tolist(), aux["copy"].tolist(), aux["note"]) == ([12], [12], "kept")
+    gradients, unused = pullback([1])
+    assert (type(gradients["a"]), gradients["a"].values.tolist(), gradients["b"][0].tolist()) == (
+        segred.CSR,
+        [4, 4],
+        [0, 0, 3],
+    )
+    assert_same_bits(unused, np.zeros((2, 1), np.float16))
+
+
+def test_it_computes_nothing_that_was_not_asked_for(monkeypatch):
+    monkeypatch.setattr(RowDot, "run", None)
+    assert segred.vjp(lambda x: total(x, weights=X), X)[1]([1, 10])[0].tolist() == [10, 2, 40]
+    with pytest.raises(TypeError, match="NoneType"):
+        segred.vjp(lambda w: total(X, weights=w), X)[1]([1, 10])
+    assert segred.vjp(lambda w: (total(X, weights=w), total(w)), X)[1]((None, [1, 10]))[0].tolist() == [10, 1, 10]
+
+
+def test_nothing_that_it_returns_is_shared():
+    (same, largest), pullback = segred.vjp(lambda x: (x, segred.unsorted_segment_max(x, IDS)), X)
+    assert not np.shares_memory(same, X)
+    largest -= 100
+    assert pullback((None, [1, 10]))[0].tolist() == [0, 1, 10]
+    assert not np.shares_memory(pullback((X, None))[0], X)
+
+
+def test_a_host_primal_beside_device_data_gets_a_host_gradient(device):
+    _, pullback = segred.vjp(lambda w: segred.unsorted_segment_mean(device.put(X), IDS, weights=w), np.ones(3))
+    assert pullback([1, 1])[0].tolist() == [-0.75, 0, 0.75]
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda x: x + 1,
+        lambda x: 2 * x,
+        lambda x: X @ x,
+        lambda x: x[0],
+        lambda x: x.sum(),
+        lambda x: x == x,
+        list,
+        bool,
+        np.sin,
+        np.sum,
+        np.asarray,
+        segred.to_numpy,
+        lambda x: total([x, x, x]),
+    ],
+)
+def test_anything_else_is_refused(misuse):
+    with pytest.raises(TypeError, match="PyTorch or JAX"):
+        segred.vjp(misuse, X)
+
+
+def test_misuse():
+    leaked = []
+    _, pullback = segred.vjp(lambda x: leaked.append(x) or (total(x), x), X)
+    for call, error, message in [
+        (lambda: total(leaked[0]), TypeError, "data was traced by a segred.vjp that has returned"),
+        (lambda: pullback(X), ValueError, "cotangent must be a tuple of 2"),
+        (lambda: pullback((X, X)), ValueError, r"cotangent\[0\] has shape \(3,\), but its output has shape \(2,\)"),
+        (lambda: pullback((None, X * 1j)), TypeError, r"cotangent\[1\] of dtype complex128"),
+        (lambda: segred.vjp(total, [1, 2, 4]), TypeError, r"primals\[0\] has dtype int64"),
+        (lambda: segred.vjp(total, X, has_aux=True), TypeError, "must return a pair"),
+        (
+            lambda: segred.vjp(lambda x: segred.segment_max(X, [0, 0, 2], fill_value=x), 1.0),
+            TypeError,
+            "fill_value is traced",
+        ),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("shape", [(2, 3), (0, 2)], ids=str)
+def test_stack_and_unstack(device, rng, axis, shape):
+    arrays = [wild(rng, shape) for _ in range(3)]
+    stacked = segred.stack([device.put(arrays[0]), *arrays[1:]], axis)
+    assert_same_bits(device.take(stacked), np.stack(arrays, axis))
+    for got, want in zip(segred.unstack(stacked, axis), arrays, strict=True):
+        assert_same_bits(device.take(got), want)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_stacks_of_any_layout(device, rng, layout):
+    array = wild(rng, (3, 4))
+    untidy = placed(device, LAYOUTS[layout](array.copy()))
+    assert_same_bits(device.take(segred.stack([untidy, array], 1)), np.stack([array, array], 1))
+    assert_same_bits(device.take(segred.stack(segred.unstack(untidy, 1), 1)), array)
+
+
+def test_bad_stacks():
+    for arguments, error, message in [
+        (([],), ValueError, "at least one"),
+        ((X,), TypeError, "a list or a tuple"),
+        (([X, X[:2]],), ValueError, r"arrays\[1\] has shape \(2,\)"),
+        (([X, [1, 2, 3]],), TypeError, r"arrays\[1\] has dtype int64"),
+        (([X], 2), np.exceptions.AxisError, "axis 2"),
+    ]:
+        with pytest.raises(error, match=message):
+            segred.stack(*arguments)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(np.float64, 1e-5), (np.float32, 0.03)])
+def test_check_grads_finds_a_wrong_gradient(monkeypatch, dtype, error):
+    pullback = _gradients.pullback
+    monkeypatch.setattr(
+        _gradients, "pullback", lambda *args: pullback(*args) * dtype(1 + error * (args[2] == "weights"))
+    )
+    check_grads(lambda x: total(x, weights=X), [X.astype(dtype)])
+    with pytest.raises(AssertionError, match=r"the gradient of args\[1\] gives"):
+        check_grads(lambda x, w: total(x, weights=w), [X.astype(dtype)] * 2)
