@@ -7,7 +7,7 @@ import os
 import platform
 from collections.abc import Iterable
 
-PARTS = ("speed", "matmul", "crop", "scratch", "crop_scratch", "first_call")
+PARTS = ("speed", "matmul", "crop", "training", "tiny", "scratch", "crop_scratch", "first_call")
 LIBRARIES = ("numpy", "numba", "scipy", "jax", "torch", "tensorflow-cpu")
 
 

@@ -36,7 +36,7 @@ def sparse_dense_matmul(
         adjoint_a: Use the conjugate transpose of `a`.
         adjoint_b: Use the conjugate transpose of `b`, which for a vector is its conjugate.
         deterministic: If true, each element is its entries' products, in stored order, summed as a segment is.
-        validate: If false, the indices of another library's matrix go unchecked, and one out of range drops its entry or
+        validate: If false, another library's matrix goes unchecked. An index out of range then drops its entry or
             selects a row of zeros.
 
     Returns:

@@ -177,3 +177,28 @@ def test_manual_examples(page):
     failed, tried = doctest.testfile(str(ROOT / page), module_relative=False, globs={"np": np, "segred": segred})
     assert tried
     assert not failed
+
+
+def test_the_graph_network_trains_to_one_hash():
+    printed = python(f"import runpy; runpy.run_path({str(ROOT / 'examples/graph_network.py')!r}, run_name='__main__')")
+    runs = [line.split() for line in printed.splitlines() if "hash" in line]
+    assert len(runs) == 4
+    assert len({words[-1] for words in runs}) == 1
+    assert float(runs[0][runs[0].index("accuracy") + 1].rstrip(",")) > 0.9
+
+
+def test_no_framework_is_imported_for_numpy_input():
+    assert python("""
+        import sys, segred
+        with segred.deterministic_mode(True):
+            segred.vjp(lambda x: segred.segment_sum(x, segred.Segments([0])), [1.0])[1]([1.0])
+        print({"torch", "jax", "cupy", "scipy.sparse", "numba.cuda"} & set(sys.modules))
+    """).split() == ["set()"]
+
+
+def test_a_tensors_first_use_may_be_in_compiled_code():
+    assert python("""
+        import segred, torch
+        f = torch.compile(lambda x: segred.segment_sum(x, [0, 0]), fullgraph=True, backend="aot_eager")
+        print(f(torch.ones(2)).item())
+    """).split() == ["2.0"]

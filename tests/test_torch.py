@@ -23,7 +23,8 @@ def put(request):
             if array.dtype == bfloat16
             else torch.from_numpy(array)
         )
-        return tensor.to(request.param).requires_grad_(requires_grad)
+        tensor = tensor.to(request.param)
+        return tensor.requires_grad_() if requires_grad else tensor
 
     torch.compiler.reset()
     with segred.deterministic_mode(True):

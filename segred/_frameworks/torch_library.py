@@ -178,6 +178,7 @@ class _Primitive(torch.autograd.Function):
 
 # For graphs that hold the operator itself, as exported ones do.
 torch_op.primitive.register_autograd(
-    lambda ctx, cotangents: (None, None, _gradients_of(ctx, cotangents[0])),
+    # PyTorch takes an empty list of sizes for one of tensors.
+    lambda ctx, cotangents: (None, None if ctx.sizes else [], _gradients_of(ctx, cotangents[0])),
     setup_context=lambda ctx, inputs, output: _save(ctx, inputs[0], inputs[1], inputs[2], output[0]),
 )
