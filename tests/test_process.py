@@ -172,7 +172,9 @@ def test_docstring_examples(name):
     assert not runner.failures
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/sparse.md", "docs/crop.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "sparse", "crop", "gradients", "frameworks"))]
+)
 def test_manual_examples(page):
     failed, tried = doctest.testfile(str(ROOT / page), module_relative=False, globs={"np": np, "segred": segred})
     assert tried
