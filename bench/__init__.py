@@ -1,1 +1,1 @@
-"""Measures segred on the CPU. Run ``python -m bench``."""
+"""The benchmarks of segred. Run them with ``python -m bench`` or with asv."""

@@ -1,33 +1,52 @@
-"""Prints each measurement as a Markdown table."""
+"""Runs segred's benchmarks, prints their tables, and writes results.json, results.md and chart.png."""
 
 import argparse
-import importlib
-import importlib.metadata
-import os
-import platform
-from collections.abc import Iterable
+import json
+import sys
+from pathlib import Path
 
-PARTS = ("speed", "matmul", "crop", "training", "tiny", "scratch", "crop_scratch", "first_call")
-LIBRARIES = ("numpy", "numba", "scipy", "jax", "torch", "tensorflow-cpu")
+from . import chart, report, runner
+from .peers import PEERS
 
-
-def print_table(rows: Iterable[dict[str, str]]) -> None:
-    for number, row in enumerate(rows):
-        if not number:
-            print("|", " | ".join(row), "|\n|" + " --- |" * len(row))
-        print("|", " | ".join(row.values()), "|", flush=True)
+_QUICK_SCALE, _QUICK_ROUNDS = 0.02, 2
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--only", choices=PARTS)
-    only = parser.parse_args().only
-    versions = (f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES)
-    print(f"{platform.machine()}, {os.cpu_count()} CPUs, Python {platform.python_version()},", ", ".join(versions))
-    for part in [only] if only else PARTS:
-        module = importlib.import_module(f"bench.{part}")
-        print(f"\n{module.__doc__}\n")
-        print_table(module.measure())
+def parser() -> argparse.ArgumentParser:
+    defaults, parser = runner.Settings(), argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--device", choices=list(PEERS), default=defaults.device)
+    parser.add_argument(
+        "-k", "--filter", default="", metavar="REGEX", help="for 'Suite: case', such as 'Crops|x 64 .*Zipf'"
+    )
+    parser.add_argument("--quick", action="store_true", help="small inputs and few rounds, to see that all runs")
+    parser.add_argument("--scale", type=float, help="multiplies every size")
+    parser.add_argument("--rounds", type=int, help=f"turns for each contestant (default {defaults.rounds})")
+    parser.add_argument("--seconds", type=float, default=defaults.seconds, help="start no case after this long")
+    parser.add_argument("--output", type=Path, default=Path("bench-results"), metavar="FOLDER")
+    parser.add_argument("--show", type=Path, metavar="JSON", help="write an earlier run's tables and chart instead")
+    parser.add_argument("--compare", type=Path, nargs=2, metavar=("OLD", "NEW"), help="exit with 1 on a regression")
+    parser.add_argument("--threshold", type=float, default=1.25, help="the ratio that counts as a regression")
+    return parser
 
 
-main()
+def main() -> int:
+    arguments, defaults = parser().parse_args(), runner.Settings()
+    if arguments.compare:
+        old, new = (json.loads(path.read_text()) for path in arguments.compare)
+        table, regressions = report.compare(old, new, arguments.threshold)
+        print(f"{table}\n\n{regressions} regressions")
+        return int(regressions > 0)
+    scale = arguments.scale or (_QUICK_SCALE if arguments.quick else defaults.scale)
+    rounds = arguments.rounds or (_QUICK_ROUNDS if arguments.quick else defaults.rounds)
+    settings = runner.Settings(arguments.device, arguments.filter, scale, rounds, arguments.seconds)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    run = json.loads(arguments.show.read_text()) if arguments.show else runner.run(settings)
+    text = "\n\n".join(report.tables(run)) + "\n"
+    (arguments.output / "results.json").write_text(json.dumps(run, indent=1) + "\n")
+    (arguments.output / "results.md").write_text(text, encoding="utf-8")
+    print(text)
+    chart.draw(run, arguments.output / "chart.png")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,58 +1,210 @@
-"""The inputs that are measured."""
+"""The kinds of job that are measured: their inputs, and the bytes that any implementation must move."""
 
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
+import ml_dtypes
 import numpy as np
 
+ZIPF_EXPONENT = 1.2
 
-class Case(NamedTuple):
+
+@dataclass(frozen=True, repr=False)
+class Case:
+    sizes: ClassVar[tuple[str, ...]]  # the fields that grow with the job
+    grows: ClassVar[str]  # the one that counts the terms
+    wrong_share: ClassVar[float] = 1e-4  # of a peer's result, for the long sums in which it loses digits
+
+    def scaled(self, factor: float) -> Self:
+        changes: dict[str, Any] = {name: max(4, round(getattr(self, name) * factor)) for name in self.sizes}
+        return dataclasses.replace(self, **changes)
+
+    def inputs(self) -> tuple[Any, ...]:
+        return _inputs(self)
+
+    def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    @property
+    def floor(self) -> int:
+        """The bytes that the job must read and write, a row counting each time that it is selected."""
+        raise NotImplementedError
+
+
+@functools.lru_cache(1)
+def _inputs(case: Case) -> tuple[Any, ...]:
+    return case.build(np.random.default_rng(0))
+
+
+def _normal(rng: np.random.Generator, *shape: int, dtype: str = "float32") -> Any:
+    # Drawing every value of the largest inputs would take longer than measuring them.
+    drawn = rng.standard_normal(min(math.prod(shape), 1_000_003), np.float32)
+    return np.resize(drawn.astype(getattr(ml_dtypes, dtype, dtype)), shape)
+
+
+def _draw(rng: np.random.Generator, count: int, bound: int, spread: str = "uniform") -> Any:
+    if spread == "Zipf":
+        return ((rng.zipf(ZIPF_EXPONENT, count) - 1) % bound).astype(np.int32)
+    if spread == "mostly empty":
+        return rng.choice(rng.integers(0, bound, bound // 100 + 1, np.int32), count)
+    ids = rng.integers(0, 1 if spread == "one segment" else bound, count, np.int32)
+    return np.sort(ids) if spread == "sorted" else ids
+
+
+def _count(number: int) -> str:
+    return next(
+        (f"{number // unit}{name}" for unit, name in ((10**6, "M"), (10**3, "k")) if not number % unit), str(number)
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Reduction(Case):
     rows: int
     width: int
     segments: int
-    ids: str  # uniform, Zipf or sorted
+    spread: str = "uniform"  # or Zipf, sorted, one segment, or mostly empty: 1% of the segments are used
+    operation: str = "sum"
     dtype: str = "float32"
+    grouped: bool = False  # whether segred has a Segments
+    sizes = ("rows", "segments")
+    grows = "rows"
 
-    def __str__(self) -> str:
-        return f"{self.rows:,} x {self.width} into {self.segments:,}, {self.ids}"
-
-    def build(self) -> tuple[Any, Any]:
-        rng = np.random.default_rng(0)
-        data = rng.standard_normal((self.rows, self.width), np.float32).astype(self.dtype, copy=False)
-        ids = rng.zipf(1.2, self.rows) - 1 if self.ids == "Zipf" else rng.integers(0, self.segments, self.rows)
-        ids = (ids % self.segments).astype(np.int32)
-        return data[:, 0] if self.width == 1 else data, np.sort(ids) if self.ids == "sorted" else ids
+    def __repr__(self) -> str:
+        notes = [self.spread, *[self.dtype] * (self.dtype != "float32"), *["Segments"] * self.grouped]
+        return f"{self.operation} {_count(self.rows)} x {self.width} into {_count(self.segments)}, {', '.join(notes)}"
 
     @property
-    def function(self) -> str:
-        return "segment_sum" if self.ids == "sorted" else "unsorted_segment_sum"
+    def row_shape(self) -> tuple[int, ...]:
+        return (self.width,) if self.width > 1 else ()
+
+    def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
+        return _normal(rng, self.rows, *self.row_shape, dtype=self.dtype), _draw(
+            rng, self.rows, self.segments, self.spread
+        )
+
+    @property
+    def floor(self) -> int:
+        return (self.rows + self.segments) * self.width * self.inputs()[0].itemsize + 4 * self.rows
 
 
-HEADLINE = [Case(1_000_000, 64, 100_000, ids) for ids in ("uniform", "Zipf", "sorted")]
-OTHERS = [
-    Case(100_000, 512, 10_000, "uniform"),
-    Case(1_000_000, 16, 100_000, "uniform"),
-    Case(10_000_000, 3, 1_000_000, "uniform"),
-    Case(10_000_000, 1, 1_000_000, "uniform"),
-    Case(10_000_000, 1, 1000, "uniform"),
-    Case(10_000_000, 1, 1000, "sorted"),
-]
+@dataclass(frozen=True, repr=False)
+class Bags(Case):
+    """Sums of rows of an embedding table."""
+
+    table: int
+    width: int
+    lookups: int
+    bags: int
+    spread: str = "uniform"  # of the lookups
+    sizes = ("table", "lookups", "bags")
+    grows = "lookups"
+
+    def __repr__(self) -> str:
+        table = f"{_count(self.table)} x {self.width}"
+        return f"bags, {_count(self.lookups)} of {table} into {_count(self.bags)}, {self.spread}"
+
+    def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
+        indices = _draw(rng, self.lookups, self.table, self.spread)
+        return _normal(rng, self.table, self.width), indices, _draw(rng, self.lookups, self.bags, "sorted")
+
+    @property
+    def floor(self) -> int:
+        return 4 * ((self.lookups + self.bags) * self.width + 2 * self.lookups)
 
 
-class CropCase(NamedTuple):
-    image_shape: tuple[int, int, int, int]
+@dataclass(frozen=True, repr=False)
+class Matmul(Case):
+    """A CSR matrix with duplicates, times a dense matrix or, with one column, a vector."""
+
+    height: int
+    inner: int
+    columns: int
+    entries: int
+    spread: str  # of the entries over the rows: uniform, Zipf, or 2% of rows
+    adjoint: bool = False
+    sizes = ("height", "inner", "entries")
+    grows = "entries"
+
+    def __repr__(self) -> str:
+        shape = " x ".join(map(_count, (self.height, self.inner, self.columns)))
+        return f"{'adjoint ' * self.adjoint}matmul {shape}, {_count(self.entries)} entries, {self.spread}"
+
+    def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
+        rows = _draw(rng, self.entries, self.height, self.spread)
+        if self.spread == "2% of rows":
+            rows = rng.choice(rng.choice(self.height, self.height // 50 + 1, replace=False), self.entries)
+        indptr = np.searchsorted(np.sort(rows), np.arange(self.height + 1)).astype(np.int32)
+        b = _normal(rng, self.height if self.adjoint else self.inner, *[self.columns] * (self.columns > 1))
+        return _normal(rng, self.entries), _draw(rng, self.entries, self.inner), indptr, b
+
+    def for_peers(self) -> Any:
+        """Return the matrix in the peers' quickest form: SciPy's CSR, with an adjoint transposed beforehand."""
+        import scipy.sparse
+
+        a = scipy.sparse.csr_array(self.inputs()[:3], (self.height, self.inner))
+        return a.T.tocsr() if self.adjoint else a
+
+    @property
+    def floor(self) -> int:
+        return 4 * (self.entries * (self.columns + 2) + (self.inner if self.adjoint else self.height) * self.columns)
+
+
+@dataclass(frozen=True, repr=False)
+class Crop(Case):
+    operation: str  # crop, image gradient or box gradient
+    batch: int
+    image: tuple[int, int, int]
     boxes: int
-    crop_size: tuple[int, int]
+    side: int
+    grows = "boxes"
+    wrong_share = 0.01  # on several threads, TensorFlow's image gradient loses updates
 
-    def __str__(self) -> str:
-        return f"{self.image_shape}, {self.boxes} boxes of {self.crop_size[0]} x {self.crop_size[1]}"
+    def __repr__(self) -> str:
+        return f"{self.operation} {self.image_shape}, {self.boxes} boxes of {self.side} x {self.side}"
 
-    def build(self) -> tuple[Any, Any, Any, Any]:
-        """Return an image, boxes, their indices, and a gradient for the crops."""
-        rng = np.random.default_rng(0)
+    def scaled(self, factor: float) -> Self:
+        height, width, depth = self.image
+        shrunk = (max(2, round(side * factor**0.5)) for side in (height, width))
+        sizes = self.batch, (next(shrunk), next(shrunk), depth), max(1, round(self.boxes * factor))
+        return type(self)(self.operation, *sizes, self.side)
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return self.batch, *self.image
+
+    def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
         boxes = np.sort(rng.random((self.boxes, 2, 2), np.float32), axis=1).reshape(-1, 4)
-        indices = rng.integers(0, self.image_shape[0], self.boxes, np.int32)
-        grads = rng.standard_normal((self.boxes, *self.crop_size, self.image_shape[3]), np.float32)
-        return rng.standard_normal(self.image_shape, np.float32), boxes, indices, grads
+        grads = _normal(rng, self.boxes, self.side, self.side, self.image[2])
+        return _normal(rng, *self.image_shape), boxes, _draw(rng, self.boxes, self.batch), grads
+
+    @property
+    def floor(self) -> int:
+        return 4 * (self.boxes * self.side**2 * self.image[2] + math.prod(self.image_shape))
 
 
-CROPS = [CropCase((2, 100, 152, 256), 512, (14, 14)), CropCase((8, 480, 640, 3), 64, (112, 112))]
+@dataclass(frozen=True, repr=False)
+class Training(Case):
+    """A forward and a backward pass of a gather and an unsorted reduction, as in a graph network."""
+
+    edges: int
+    width: int
+    nodes: int
+    spread: str = "uniform"
+    operation: str = "sum"
+    sizes = ("edges", "nodes")
+    grows = "edges"
+
+    def __repr__(self) -> str:
+        sizes = f"{_count(self.edges)} x {self.width}, {_count(self.nodes)} nodes"
+        return f"gradient of gather and {self.operation}, {sizes}, {self.spread}"
+
+    def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
+        sources, targets = (_draw(rng, self.edges, self.nodes, self.spread) for _ in range(2))
+        return _normal(rng, self.nodes, self.width), sources, targets, _normal(rng, self.nodes, self.width)
+
+    @property
+    def floor(self) -> int:
+        return 2 * 4 * (self.edges * (self.width + 2) + self.nodes * self.width)

@@ -27,9 +27,13 @@ def as_offsets(value: Any, name: str) -> Array:
     return offsets
 
 
+def _is_symbolic(value: Any) -> bool:
+    """Tell whether this is a size that torch.compile left open. Looking at its value would fix it."""
+    return type(value).__name__ == "SymInt"
+
+
 def as_integer(value: Any, name: str) -> int:
-    # A size that torch.compile left open must stay so.
-    if type(value) is int or type(value).__name__ == "SymInt":
+    if type(value) is int or _is_symbolic(value):
         return value
     try:
         if not isinstance(value, bool):
@@ -41,7 +45,7 @@ def as_integer(value: Any, name: str) -> int:
 
 def as_count(value: Any, name: str) -> int:
     count = as_integer(value, name)
-    if not 0 <= count <= LARGEST_INT:
+    if not _is_symbolic(count) and not 0 <= count <= LARGEST_INT:
         raise ValueError(f"{name} must be from 0 to 2**63 - 1, not {count}")
     return count
 

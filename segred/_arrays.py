@@ -6,6 +6,7 @@ import importlib
 import itertools
 import sys
 from collections.abc import Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from segred._library import Foreign, Library
 
 # Only a library that the user has imported can have made an array.
 _ADAPTERS = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
+_MOST_AXES = 64  # NumPy's limit
 
 
 def library_of(value: Any) -> Library | None:
@@ -47,12 +49,11 @@ def as_any_array(value: Any, name: str, if_empty: DType | None = None) -> Array:
         from segred.cuda._arrays import view_of
 
         return view_of(value, name)
+    _require_nothing_lost(value, name)
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} cannot be read as an array: {error}") from None
-    if _holds_a_mask(value, array.ndim):
-        raise TypeError(f"{name} is a masked array, whose mask would be lost; use its filled() method")
     if if_empty is not None and not array.size and isinstance(value, list | tuple | range):
         return array.astype(if_empty)
     return array
@@ -64,17 +65,21 @@ def describe(value: Any, array: Array) -> str:
     return f"{array.dtype}, which is how NumPy reads this {type(value).__name__}"
 
 
-def _holds_a_mask(value: Any, depth: int) -> bool:
-    if masked := sys.modules.get("numpy.ma"):  # none exists before that import, which is slow
-        items = [value]
-        for _ in range(depth + 1):
-            kinds = set(map(type, items))
-            if any(issubclass(kind, masked.MaskedArray) for kind in kinds):
-                return True
-            if not any(issubclass(kind, list | tuple) for kind in kinds):
-                break
-            items = list(itertools.chain.from_iterable(item for item in items if isinstance(item, list | tuple)))
-    return False
+def _require_nothing_lost(value: Any, name: str) -> None:
+    """Refuse what `np.asarray` would strip of a mask or a derivative, at any depth of lists."""
+    masked, items = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()), [value]  # importing that is slow
+    for _ in range(_MOST_AXES + 1):
+        kinds = set(map(type, items))
+        if any(issubclass(kind, masked) for kind in kinds):
+            raise TypeError(f"{name} is a masked array, whose mask would be lost; use its filled() method")
+        if any(not issubclass(kind, Number | np.generic | np.ndarray | list | tuple) for kind in kinds):
+            for item in items:
+                if (library := library_of(item)) and not library.is_inert(item):
+                    raise TypeError(f"{name} is a list of arrays that are traced or need gradients; use segred.stack")
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            return
+        lists = {id(item): item for item in items if isinstance(item, list | tuple)}
+        items = list(itertools.chain.from_iterable(lists.values()))
 
 
 def exported(array: Array) -> Any:
@@ -102,8 +107,11 @@ def is_on_gpu(array: Array) -> bool | None:
     return array.library.is_on_gpu(array.raw) if isinstance(array, Foreign) else not on_host(array)
 
 
-def device_name(array: Array) -> str:
-    return {True: "cuda", False: "cpu", None: "traced"}[is_on_gpu(array)]
+def device_name(value: Any) -> str:
+    """Name the device of anything that JAX may have put in a pytree."""
+    library = library_of(value)
+    on_gpu = library.is_on_gpu(value) if library else hasattr(value, "__cuda_array_interface__")
+    return {True: "cuda", False: "cpu", None: "traced"}[on_gpu]
 
 
 def require_together(operands: Mapping[str, Array | None]) -> None:

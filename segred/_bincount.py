@@ -7,8 +7,9 @@ import numpy as np
 from segred._arguments import as_count, as_ids, require_rank
 from segred._arrays import as_array, exported
 from segred._determinism import as_flag
-from segred._dispatch import apply, entry, placed_like, settle
+from segred._dispatch import apply, placed_like, settle
 from segred._dtypes import native, position_type
+from segred._entry import entry
 from segred._primitives import folds
 from segred._primitives.index import Index
 from segred._primitives.sums import Reduce
@@ -53,7 +54,14 @@ def bincount(
         weights = placed_like(weights, x) if isinstance(weights, np.ndarray) else weights
     dtype = position_type(x.size) if weights is None else folds.default_result("sum", native(weights.dtype), False)[0]
     by = Index(
-        "x", x.shape, length, x, validate=as_flag(validate, "validate"), may_exceed=length is not None, least=minlength
+        "x",
+        x.shape,
+        length,
+        x,
+        validate=as_flag(validate, "validate"),
+        may_exceed=length is not None,
+        least=minlength,
+        bound_name="length",
     )
     setting = settle(deterministic, [x] if weights is None else [weights, x])
     subject = "{} bins (length, minlength, or the largest of x + 1)"

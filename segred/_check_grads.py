@@ -1,6 +1,7 @@
 """Compares gradients with finite differences."""
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -36,10 +37,13 @@ def check_grads(
         raise TypeError(f"args must be a tuple or a list of f's arguments, not of type {type(args).__name__}")
     if as_count(order, "order") < 1:
         raise ValueError("order must be at least 1")
+    for name, value in {"eps": eps, "rtol": rtol}.items():
+        if value is not None and not (isinstance(value, Real) and float(value) > 0):
+            raise ValueError(f"{name} must be a positive number, not {value!r}")
     rng, args = np.random.default_rng(0), tuple(args)
     out, pullback = vjp(f, *args)
     cotangent = map_leaves(lambda name, leaf: _like(_random(rng, leaf), leaf), "output", out)
-    weights, gradients = _flat(cotangent), leaves(pullback(cotangent))
+    all_weights, gradients = _flat(cotangent), leaves(pullback(cotangent))
     precision = max(map(_precision, leaves((args, out))), default=0)
     step, tolerance = eps or precision ** (1 / 3) / 4, precision ** (1 / 2) * 10 if rtol is None else rtol
 
@@ -51,6 +55,8 @@ def check_grads(
             shift = step * _random(rng, argument)
             ends = [_like(_wide(argument) + sign * shift, argument) for sign in (1, -1)]
             high, low = (_flat(f(*_replaced(args, name, end))) for end in ends)
+            moved = np.isfinite(high) | (high != low)  # an empty segment may hold an infinity
+            weights, high, low = all_weights[moved], high[moved], low[moved]
             terms, claimed = weights * (high - low), _flat(gradient) * (_flat(ends[0]) - _flat(ends[1]))
             allowed = tolerance * np.linalg.norm(terms) + 4 * precision * np.linalg.norm(weights * high)
             if not abs(terms.sum().real - claimed.sum().real) <= allowed:

@@ -1,9 +1,7 @@
 """Sends a call of a primitive to the library that must see it, or else straight to a backend."""
 
-import functools
-import sys
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from segred._arrays import as_any_array, exported, natively
 from segred._determinism import OTHERS, as_flag, resolve_setting
@@ -14,28 +12,6 @@ from segred._library import Foreign, Library
 from segred._primitives.calls import Call, Operand, Setting, arrays_of, map_arrays
 from segred._primitives.checks import Checks
 from segred._primitives.index import Index
-
-P = ParamSpec("P")
-R = TypeVar("R")
-ENTRIES: dict[str, Callable[..., Any]] = {}
-
-
-def entry(function: Callable[P, R]) -> Callable[P, R]:
-    """Mark a function of users' arrays, which torch.compile is to call and not to read."""
-    name = function.__name__
-    ENTRIES[name] = function
-
-    def enter(*args: P.args, **kwargs: P.kwargs) -> R:
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
-            from segred._frameworks.torch_compile import call_unread
-
-            return call_unread(name, args, kwargs)
-        return function(*args, **kwargs)
-
-    # torch.compile counts recompilations by code object.
-    enter.__code__ = enter.__code__.replace(co_name=name)
-    return functools.wraps(function)(enter)
 
 
 def leading(arrays: Sequence[Operand]) -> Foreign | None:
@@ -61,9 +37,11 @@ def apply_all(call: Call) -> list[Operand]:
     arrays = arrays_of(call)
     if leader := leading(arrays):
         return [as_any_array(each, "a result") for each in leader.library.apply(call)]
-    if any(isinstance(each, Foreign) for each in arrays):
-        call = map_arrays(lambda each: natively(each, "an operand"), call)
-    return list(run(call))
+    return list(run(viewed(call) if any(isinstance(each, Foreign) for each in arrays) else call))
+
+
+def viewed(call: Any) -> Any:
+    return map_arrays(lambda each: natively(each, "an operand"), call)
 
 
 def apply(call: Call) -> Operand:

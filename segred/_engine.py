@@ -155,6 +155,8 @@ class Backend(Protocol):
     def scope(self) -> AbstractContextManager[None]:
         """Return a context that ends the life of the arrays made in it that last for this call only."""
 
+    def wait(self) -> None: ...
+
     def capacity(self) -> int:
         """Return the size of the device's memory in bytes."""
 

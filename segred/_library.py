@@ -52,6 +52,9 @@ class Library:
     def apply(self, call: Any) -> Sequence[Any]:
         raise NotImplementedError
 
+    def first_in(self, arrays: Sequence[Array]) -> Any:
+        return next(each.raw for each in arrays if isinstance(each, Foreign) and each.library is self)
+
     def reshape(self, raw: Any, shape: Shape) -> Any:
         return raw.reshape(shape)
 

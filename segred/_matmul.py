@@ -7,14 +7,15 @@ from segred import _scipy
 from segred._arguments import require_factor_type
 from segred._arrays import as_array, exported, is_on_gpu, require_together
 from segred._determinism import as_flag
-from segred._dispatch import apply, entry, is_inert, settle
+from segred._dispatch import apply, is_inert, settle
 from segred._dtypes import native
-from segred._entries import Entries
+from segred._entry import entry
 from segred._matrices import Matrix
 from segred._primitives import folds
 from segred._primitives.calls import Operand
 from segred._primitives.pointwise import Map
 from segred._primitives.sums import Reduce
+from segred._stored import Entries
 
 
 @entry

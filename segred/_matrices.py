@@ -8,15 +8,16 @@ from typing import Any, Self
 import numpy as np
 
 from segred._arguments import as_shape
-from segred._arrays import as_array, device_name, exported, to_numpy
+from segred._arrays import as_array, device_name, exported, library_of, to_numpy
 from segred._determinism import as_flag
-from segred._dispatch import apply, apply_all, entry, placed_like
+from segred._dispatch import apply, apply_all, placed_like
 from segred._dtypes import INT64, DType, native
-from segred._entries import Entries, Side, entries_from
+from segred._entry import entry
 from segred._frozen import Frozen
 from segred._primitives.index import Index
 from segred._primitives.pointwise import Map
 from segred._primitives.structure import Keep
+from segred._stored import Entries, Side, entries_from
 
 
 class Matrix(Frozen):
@@ -60,7 +61,7 @@ class Matrix(Frozen):
         return self._values.dtype
 
     def __repr__(self) -> str:
-        device = device_name(as_array(self._values, "values"))
+        device = device_name(self._values)
         return f"{type(self).__name__}(shape={self.shape}, nnz={self.nnz}, dtype={self.dtype}, device={device!r})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -71,7 +72,9 @@ class Matrix(Frozen):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle is a public call, so it outlasts any change to how entries are held.
-        return type(self), (tuple(map(to_numpy, (self._values, *self._index_arrays()))), self.shape)
+        # A library pickles its own arrays, so that a model's parameter stays the matrix's values.
+        values = self._values if library_of(self._values) else to_numpy(self._values)
+        return type(self), ((values, *map(to_numpy, self._index_arrays())), self.shape)
 
     def _index_arrays(self) -> tuple[Any, Any]:
         raise NotImplementedError
@@ -82,7 +85,7 @@ class CSR(Matrix):
 
     A row's entries may have any order, and duplicates stay separate terms. The matrix lives where `data` does. It
     checks and copies `indices` and `indptr`, and keeps the sort that its first adjoint product makes. It does not copy
-    `data`, so a product sees later changes to it, and gradients reach it. A pickled one comes back on the host.
+    `data`, so a product sees later changes to it, and gradients reach it.
 
     >>> a = segred.CSR(([1.0, 2.0, 4.0], [2, 0, 2], [0, 2, 3]), shape=(2, 3))
     >>> a
@@ -108,7 +111,7 @@ class COO(Matrix):
 
     Entries may have any order, and duplicates stay separate terms. The matrix lives where `values` does. It checks and
     copies `rows` and `cols`, and keeps the sorts that its first plain and adjoint products make. It does not copy
-    `values`, so a product sees later changes to them, and gradients reach them. A pickled one comes back on the host.
+    `values`, so a product sees later changes to them, and gradients reach them.
 
     >>> a = segred.COO(([4.0, 1.0, 2.0], [1, 0, 0], [2, 2, 0]), shape=(2, 3))
     >>> segred.sparse_dense_matmul(a, [1.0, 10.0], adjoint_a=True)

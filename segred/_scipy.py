@@ -7,8 +7,8 @@ import numpy as np
 from segred._arguments import as_offsets, require_rank
 from segred._arrays import as_array
 from segred._dispatch import apply_all
-from segred._entries import Entries, Side, entries_from
 from segred._primitives.structure import Keep
+from segred._stored import Entries, Side, entries_from
 
 
 def entries_of(a: Any, validate: bool) -> Entries:

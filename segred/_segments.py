@@ -7,7 +7,8 @@ from typing import Any
 from segred._arguments import as_ids, as_offsets, as_segment_count
 from segred._arrays import device_name, exported, to_numpy
 from segred._determinism import as_flag
-from segred._dispatch import apply, apply_all, entry, may_keep
+from segred._dispatch import apply, apply_all, may_keep
+from segred._entry import entry
 from segred._frozen import Frozen
 from segred._primitives.calls import Operand
 from segred._primitives.index import Index
@@ -76,7 +77,7 @@ class Segments(Frozen):
         return self._shape
 
     def __repr__(self) -> str:
-        device = device_name(self._index("segments").offsets)
+        device = device_name(self._arrays[1])
         return f"Segments(shape={self.shape}, num_segments={self.num_segments}, device={device!r})"
 
     def __deepcopy__(self, memo: object) -> Segments:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from segred._dispatch import entry
+from segred._entry import entry
 from segred._reduce import SORTED, reduce_segments
 
 

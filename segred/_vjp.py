@@ -7,7 +7,8 @@ from segred._arguments import require_factor_type
 from segred._arrays import as_array, exported
 from segred._dispatch import apply, placed_like
 from segred._dtypes import is_integral, native
-from segred._frameworks.tape import Tape, Traced, copied, zeros_like
+from segred._frameworks.tape import Tape, copied, zeros_like
+from segred._frameworks.traced import Traced
 from segred._primitives.calls import Operand
 from segred._primitives.pointwise import Map
 from segred._trees import leaves, map_leaves
@@ -47,6 +48,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
         raise TypeError("with has_aux, f must return a pair")
     outputs = returned[0] if has_aux else returned
+    map_leaves(lambda name, leaf: tape.owns(leaf) or as_array(leaf, name), "f's output", outputs)
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         seeds: list[tuple[Traced, Operand]] = []

@@ -98,7 +98,8 @@ def test_interfaces_that_cannot_be_used():
 def test_calls_free_all_that_they_allocate(monkeypatch):
     from segred.cuda._numba import driver
 
-    data, live, allocate, free = to_device(DATA), set(), driver.cuMemAllocAsync, driver.cuMemFreeAsync
+    data, ids = to_device(DATA), to_device(IDS)
+    live, allocate, free = set(), driver.cuMemAllocAsync, driver.cuMemFreeAsync
 
     def allocating(*args):
         reply = allocate(*args)
@@ -107,9 +108,9 @@ def test_calls_free_all_that_they_allocate(monkeypatch):
 
     monkeypatch.setattr(driver, "cuMemAllocAsync", allocating)
     monkeypatch.setattr(driver, "cuMemFreeAsync", lambda address, on: live.discard(address) or free(address, on))
-    result = segred.unsorted_segment_mean(data, IDS, weights=DATA, deterministic=True)
+    result = segred.unsorted_segment_mean(data, ids, weights=data, deterministic=True)
     with pytest.raises(IndexError):
-        segred.unsorted_segment_sum(data, IDS, 1)
+        segred.unsorted_segment_sum(data, ids, 1)
     gc.collect()
     assert len(live) == 1
     del result

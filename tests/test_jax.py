@@ -171,3 +171,10 @@ def test_nothing_passes_through_the_host(platform):
     with jax.transfer_guard("disallow"):
         out = jax.jit(segred.unsorted_segment_sum, static_argnums=2)(data, ids, 3).block_until_ready()
         assert out.devices() == segred.unsorted_segment_sum(data, ids, 3).devices() == data.devices()
+
+
+def test_a_large_grouping_is_complete_before_jax_reads_it(platform, rng):
+    ids = rng.integers(0, 1000, 2_000_000, np.int32)
+    counts = jax.jit(segred.segment_sum)(jnp.ones(len(ids), np.int32), segred.Segments(jnp.asarray(ids)))
+    assert (np.asarray(counts) == np.bincount(ids)).all()
+    assert "num_segments=2" in repr(jax.eval_shape(lambda ids: segred.Segments(ids, 2), ids))

@@ -6,13 +6,11 @@ from oracle import assert_same_bits, wild
 from programs import ALL_PROGRAMS, by_vjp, hard_arguments
 
 import segred
-from segred._arrays import natively
-from segred._dispatch import raw_of, run
+from segred._dispatch import raw_of, run, viewed
 from segred._engine import c_strides
 from segred._frameworks.jax_callback import run_into
 from segred._frameworks.memory import Lender, borrowed
 from segred._library import Library
-from segred._primitives.calls import map_arrays
 from segred._primitives.structure import Unique
 
 pytestmark = pytest.mark.cuda
@@ -50,7 +48,7 @@ class StandIn(Library):
         return raw if isinstance(raw, Lent) else self.put(segred.to_numpy(raw))
 
     def apply(self, call):
-        call = map_arrays(lambda each: natively(each, "an operand"), call)
+        call = viewed(call)
         if not self.preassigns or isinstance(call, Unique):
             lender = Lender(self.empty, self.view, Lent.reshape)
             return run(call, lender, lender.deliver)
@@ -64,13 +62,13 @@ class StandIn(Library):
 @pytest.mark.parametrize("name", ["mean, weighted", "prod", "Segments", "unique", "stacks", "CSR", "crop"])
 def test_results_and_work_are_the_lenders(rng, monkeypatch, name, preassigns):
     from segred.cuda._numba import cuda, driver
+    from segred.cuda._queue import Queue
 
     program, library, streams, launch = ALL_PROGRAMS[name], StandIn(cuda, preassigns), set(), driver.cuLaunchKernel
     arguments = hard_arguments(program, np.float32, rng)
     _, wanted = by_vjp(program, arguments, np.random.default_rng(0))
     monkeypatch.setattr(driver, "cuLaunchKernel", lambda *args: streams.add(args[8]) or launch(*args))
-    if not preassigns:
-        monkeypatch.setattr(driver, "cuMemAllocAsync", None)
+    monkeypatch.setattr(*((Queue, "_allocate_unpooled") if preassigns else (driver, "cuMemAllocAsync")), None)
     for got, want in zip(by_vjp(program, arguments, np.random.default_rng(0), library.put)[1], wanted, strict=True):
         assert_same_bits(got, want)
     assert streams == {int(library.stream)}

@@ -204,3 +204,18 @@ def test_a_tensors_first_use_may_be_in_compiled_code():
         f = torch.compile(lambda x: segred.segment_sum(x, [0, 0]), fullgraph=True, backend="aot_eager")
         print(f(torch.ones(2)).item())
     """).split() == ["2.0"]
+
+
+def test_shard_map_sums_the_gradient_of_a_replicated_table():
+    assert (
+        python("""
+        import jax, jax.numpy as jnp, segred
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 2)
+        mesh = jax.sharding.Mesh(jax.devices(), "d")
+        lookup = jax.shard_map(segred.gather, mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
+        gradient = jax.grad(lambda table: lookup(table, jnp.array([0, 0, 1, 2])).sum())
+        print(*gradient(jnp.ones(3)), *jax.jit(gradient)(jnp.ones(3)))
+    """).split()
+        == ["2.0", "1.0", "1.0"] * 2
+    )

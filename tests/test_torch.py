@@ -1,4 +1,6 @@
 import copy
+import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import scipy.sparse
 import torch
 from oracle import assert_same_bits, bfloat16, reduce, wild
 from programs import ALL_PROGRAMS, COLS, INDPTR, PROGRAMS, ROWS, UNSORTED, by_vjp, hard_arguments
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import segred
@@ -117,15 +120,15 @@ def test_opcheck(put, name):
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            calls.extend([args] * (op is torch.ops.segred.primitive.default))
+            calls.extend([(op, args)] * ("segred" in str(op)))
             return op(*args, **kwargs or {})
 
     with Recorder():
         program.bound(put)(*(put(each, True) for each in program.arguments(np.float32))).sum().backward()
     assert len(calls) > 1
-    for form, sizes, tensors in calls[:3]:
+    for op, (form, sizes, tensors) in calls[:3]:
         tensors = [each.detach().clone().requires_grad_(each.is_floating_point()) for each in tensors]
-        torch.library.opcheck(torch.ops.segred.primitive.default, (form, sizes, tensors))
+        torch.library.opcheck(op, (form, sizes, tensors))
 
 
 def test_one_compilation_serves_every_size(put, rng):
@@ -156,8 +159,69 @@ def test_compiled_code_with_matrices_lists_and_ndarrays(put):
 
     torch.compile(f, fullgraph=True, backend="aot_eager")(put([1.0, 2.0, 4.0])).backward()
     assert a.values.grad.tolist() == [2, 1, 2, 4, 1, 4]
-    with pytest.raises(Exception, match="num_segments must be given"):
-        torch.compile(segred.segment_sum, fullgraph=True, backend="aot_eager")(put([1.0]), put([0]))
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+@pytest.mark.parametrize(
+    "count", [lambda ids: None, lambda ids: np.int64(3), lambda ids: ids.max() + 1, lambda ids: int(ids.max()) + 1]
+)
+def test_compiled_code_takes_any_form_of_count(put, fullgraph, count):
+    compiled = torch.compile(
+        lambda x, ids: segred.segment_mean(x, ids, count(ids)), fullgraph=fullgraph, backend="aot_eager"
+    )
+    x = put([1.0, 2.0, 4.0], True)
+    compiled(x, put([0, 0, 2])).square().sum().backward()
+    assert x.grad.tolist() == [1.5, 1.5, 8]
+
+
+def test_other_libraries_matrices_break_the_graph(put):
+    for a in (put(np.eye(2)).to_sparse_csr(), scipy.sparse.eye_array(2)):
+        compiled = torch.compile(lambda b, a=a: segred.sparse_dense_matmul(a, b * 2), backend="aot_eager")
+        assert compiled(put([1.0, 2.0])).tolist() == [2, 4]
+
+
+def test_an_exported_graph_has_a_backward_pass_and_refuses_forward_mode(put):
+    class Total(torch.nn.Module):
+        def forward(self, x, ids):
+            return segred.segment_sum(x, ids, 1)
+
+    x, ids = put([1.0, 2.0], True), put([0, 0])
+    exported = torch.export.export(Total(), (x, ids)).module()
+    assert torch.autograd.grad(exported(x, ids), x)[0].tolist() == [1, 1]
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: exported(x, ids), (x,), (x,))
+
+
+def test_a_gradient_survives_changes_to_host_operands(put):
+    x, ids = put([1.0, 2.0], True), np.array([1, 0])
+    out = segred.unsorted_segment_sum(x, ids)
+    ids[:] = 0
+    assert torch.autograd.grad(out, x, put([1.0, 10.0]))[0].tolist() == [10, 1]
+    with pytest.raises(TypeError, match="weights is a list of arrays that are traced"):
+        segred.unsorted_segment_sum(x, ids, weights=list(x))
+
+
+@pytest.mark.parametrize("options", [{}, {"validate": False}, {"validate": False, "deterministic": True}], ids=str)
+def test_only_calls_that_never_wait_may_enter_a_cuda_graph(options):
+    def f(x, ids):
+        return segred.unsorted_segment_sum(x, ids, 2, **options)
+
+    with torch._subclasses.FakeTensorMode(), mock.patch.object(torch.compiler, "is_compiling", lambda: True):
+        arguments = torch.empty(3, device="cuda"), torch.empty(3, dtype=int, device="cuda")
+        graph = make_fx(f)(*arguments).graph
+    ours = [node.target for node in graph.nodes if "segred" in str(node.target)]
+    assert {torch.Tag.cudagraph_unsafe in op.tags for op in ours} == {len(options) < 2}
+
+
+@needs_gpu
+@pytest.mark.parametrize("options", [{}, {"validate": False, "deterministic": True}], ids=str)
+def test_compiled_with_cuda_graphs(options):
+    compiled = torch.compile(
+        lambda x, ids: segred.unsorted_segment_sum(x * 2, ids, 2, **options), mode="reduce-overhead"
+    )
+    for step in range(4):
+        x, ids = torch.full((3,), float(step), device="cuda"), torch.tensor([1, 0, 1], device="cuda")
+        assert compiled(x, ids).tolist() == [2 * step, 4 * step]
 
 
 @pytest.mark.parametrize("backend", [None, "inductor"])
@@ -262,9 +326,9 @@ def test_a_matrix_in_a_model(put):
     model.a = segred.COO((model.values, ROWS, COLS), (4, 3))
     with torch.inference_mode():
         segred.sparse_dense_matmul(model.a, put(np.ones(3)))
-    twin = copy.deepcopy(model)
-    segred.sparse_dense_matmul(twin.a, put([1.0, 2.0, 4.0])).sum().backward()
-    assert (model.values.grad, twin.values.grad.tolist()) == (None, [2, 1, 2, 4, 1, 4])
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        segred.sparse_dense_matmul(twin.a, put([1.0, 2.0, 4.0])).sum().backward()
+        assert (model.values.grad, twin.values.grad.tolist()) == (None, [2, 1, 2, 4, 1, 4])
 
 
 def test_errors_keep_their_types(put):

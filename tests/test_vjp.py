@@ -1,5 +1,8 @@
 """`vjp` as a tracer, with `stack`, `unstack` and `check_grads`."""
 
+import copy
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from layouts import LAYOUTS, placed
@@ -58,6 +61,14 @@ def test_it_computes_nothing_that_was_not_asked_for(monkeypatch):
     assert segred.vjp(lambda w: (total(X, weights=w), total(w)), X)[1]((None, [1, 10]))[0].tolist() == [10, 1, 10]
 
 
+def test_a_copy_of_a_traced_value_is_traced():
+    assert segred.vjp(lambda x: total(copy.deepcopy(x)), X)[1]([1, 10])[0].tolist() == [10, 1, 10]
+
+
+def test_check_grads_with_an_infinite_fill():
+    check_grads(lambda x: segred.segment_max(x, [0, 0, 2], fill_value=-np.inf), [X])
+
+
 def test_nothing_that_it_returns_is_shared():
     (same, largest), pullback = segred.vjp(lambda x: (x, segred.unsorted_segment_max(x, IDS)), X)
     assert not np.shares_memory(same, X)
@@ -86,7 +97,6 @@ def test_a_host_primal_beside_device_data_gets_a_host_gradient(device):
         np.sum,
         np.asarray,
         segred.to_numpy,
-        lambda x: total([x, x, x]),
     ],
 )
 def test_anything_else_is_refused(misuse):
@@ -99,6 +109,8 @@ def test_misuse():
     _, pullback = segred.vjp(lambda x: leaked.append(x) or (total(x), x), X)
     for call, error, message in [
         (lambda: total(leaked[0]), TypeError, "data was traced by a segred.vjp that has returned"),
+        (lambda: segred.vjp(lambda x: total([x, x, x]), X), TypeError, "data is a list .* segred.stack"),
+        (lambda: segred.vjp(lambda x: SimpleNamespace(x=x), X), TypeError, "f's output must hold"),
         (lambda: pullback(X), ValueError, "cotangent must be a tuple of 2"),
         (lambda: pullback((X, X)), ValueError, r"cotangent\[0\] has shape \(3,\), but its output has shape \(2,\)"),
         (lambda: pullback((None, X * 1j)), TypeError, r"cotangent\[1\] of dtype complex128"),

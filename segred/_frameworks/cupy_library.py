@@ -5,12 +5,11 @@ from typing import Any
 
 import cupy
 
-from segred._arrays import natively
-from segred._dispatch import raw_of, run
+from segred._dispatch import raw_of, run, viewed
 from segred._engine import Array
 from segred._frameworks.memory import Lender, borrowed
-from segred._library import Foreign, Library
-from segred._primitives.calls import arrays_of, map_arrays
+from segred._library import Library
+from segred._primitives.calls import arrays_of
 
 
 class _CuPy(Library):
@@ -27,8 +26,8 @@ class _CuPy(Library):
 
     def apply(self, call: Any) -> Sequence[Any]:
         lender = Lender(cupy.empty, self.view, cupy.reshape)
-        with next(each.raw for each in arrays_of(call) if isinstance(each, Foreign) and each.library is self).device:
-            return run(map_arrays(lambda each: natively(each, "an operand"), call), lender, lender.deliver)
+        with self.first_in(arrays_of(call)).device:
+            return run(viewed(call), lender, lender.deliver)
 
 
 LIBRARY = _CuPy()

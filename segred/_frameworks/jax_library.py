@@ -12,24 +12,24 @@ from jax.interpreters import ad, batching, mlir
 from segred import _gradients
 from segred._arrays import natively
 from segred._determinism import chosen_mode, resolve_setting
-from segred._dispatch import is_inert, raw_of, run, with_known_bound
+from segred._devices import wait_for
+from segred._dispatch import is_inert, raw_of, run, viewed, with_known_bound
 from segred._dtypes import is_integral, is_supported, native
 from segred._engine import Array, c_strides
 from segred._frameworks.jax_callback import result_specs, through_callback
 from segred._frameworks.memory import borrowed
 from segred._library import Foreign, Library
-from segred._primitives import structure
 from segred._primitives.calls import (
     Form,
     Spec,
     arrays_of,
     batch_together,
     fields_of,
-    map_arrays,
     put_together,
     take_apart,
 )
 from segred._primitives.pointwise import Stack, Unstack
+from segred._primitives.structure import STRUCTURAL
 
 # `deterministic_mode` sets this, so that jit does not reuse what it traced under another mode.
 MODE = jax.make_user_context(None)
@@ -74,10 +74,10 @@ class _Jax(Library):
             return [jnp.stack([_as_jax(each) for each in call.arrays], call.axis)]
         if isinstance(call, Unstack):
             return jnp.unstack(call.array.raw, axis=call.axis)
-        if type(call).__module__ == structure.__name__ and all(map(is_inert, arrays_of(call))):
+        if isinstance(call, STRUCTURAL) and all(map(is_inert, arrays_of(call))):
             return _run_now(call)  # even while tracing, since its results may decide shapes or be kept
         form, arrays, _ = take_apart(with_known_bound(call))
-        return _primitive.bind(*map(_as_jax, arrays), form=form)
+        return _primitive.bind(*_varying_alike([_as_jax(each) for each in arrays]), form=form)
 
 
 LIBRARY = _Jax()
@@ -95,12 +95,27 @@ def _as_jax(array: Array) -> jax.Array:
     raw = raw_of(array, LIBRARY)
     if isinstance(raw, np.ndarray):
         return jax.device_put(_narrowed(raw))
-    return raw if isinstance(raw, jax.Array) else jnp.array(raw)
+    if isinstance(raw, jax.Array):
+        return raw
+    if not array.size:
+        return jnp.zeros(array.shape, jax.dtypes.canonicalize_dtype(array.dtype))
+    # JAX neither waits for the default stream nor keeps the memory alive.
+    wait_for(natively(array, "an operand"))
+    with jax.ensure_compile_time_eval():
+        return jnp.array(raw).block_until_ready()
+
+
+def _varying_alike(operands: list[jax.Array]) -> list[jax.Array]:
+    """Inside shard_map, mark the operands as varying over the same devices, so that JAX sums their gradients."""
+    axes = [jax.typeof(each).manual_axis_type.varying for each in operands]
+    missing = [tuple(frozenset().union(*axes) - own) for own in axes]
+    return [
+        jax.lax.pcast(each, more, to="varying") if more else each for each, more in zip(operands, missing, strict=True)
+    ]
 
 
 def _run_now(call: Any) -> list[jax.Array]:
-    like = next(each.raw for each in arrays_of(call) if isinstance(each, Foreign) and each.library is LIBRARY)
-    results = run(map_arrays(lambda each: natively(each, "an operand"), call))
+    like, results = LIBRARY.first_in(arrays_of(call)), run(viewed(call))
     narrow = [
         each.astype(jax.dtypes.canonicalize_dtype(each.dtype), copy=False) if isinstance(each, np.ndarray) else each
         for each in results
@@ -123,7 +138,9 @@ def _evaluate(*operands: jax.Array, form: Form) -> Sequence[jax.Array]:
 
 @_primitive.def_abstract_eval
 def _describe(*operands: Any, form: Form) -> list[Any]:
-    return [jax.core.ShapedArray(spec.shape, spec.dtype) for spec in result_specs(form, operands)]
+    first = operands[0]
+    layout = {"sharding": first.sharding.update(spec=jax.P()), "manual_axis_type": first.manual_axis_type}
+    return [jax.core.ShapedArray(spec.shape, spec.dtype, **layout) for spec in result_specs(form, operands)]
 
 
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, form: Form) -> tuple[Any, list[Any]]:

@@ -54,9 +54,9 @@ class Lender:
         return array
 
     def deliver(self, backend: Backend, results: Sequence[Array]) -> list[Any]:
-        return [self._owner(backend, each) for each in results]
+        return [self._as_lent(backend, each) for each in results]
 
-    def _owner(self, backend: Backend, result: Array) -> Any:
+    def _as_lent(self, backend: Backend, result: Array) -> Any:
         if result.size and address_of(result) in self._results:
             return self._reshape(self._results[address_of(result)], result.shape)
         raw = self._make(result.shape, result.dtype)

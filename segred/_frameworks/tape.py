@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,89 +14,12 @@ from segred._determinism import resolve_setting
 from segred._dispatch import apply, apply_all, placed_like, settle
 from segred._dtypes import is_integral, native
 from segred._engine import Array, Shape
+from segred._frameworks.traced import Traced, refuse
 from segred._library import Foreign, Library
 from segred._primitives.calls import Operand, Spec, arrays_of, map_arrays
 from segred._primitives.pointwise import Map, Stack, Unstack
 
 _levels = itertools.count(1)
-
-
-class Traced:
-    """An array inside `segred.vjp`. It has a shape and a dtype, and can be passed to segred's functions."""
-
-    __slots__ = ("_number", "_segred_library", "_value")
-
-    def __init__(self, tape: Tape, value: Operand, number: int) -> None:
-        self._segred_library, self._value, self._number = tape, value, number
-
-    shape = property(lambda self: self._value.shape)
-    dtype = property(lambda self: self._value.dtype)
-    ndim = property(lambda self: len(self.shape))
-
-    def __repr__(self) -> str:
-        return f"Traced(shape={self.shape}, dtype={self.dtype})"
-
-    def __len__(self) -> int:
-        return self.shape[0] if self.shape else _refuse("len() of a scalar")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise (AttributeError if name.startswith("_") else _Unsupported)(_refusal(f".{name}"))
-
-
-class _Unsupported(TypeError, AttributeError):
-    """A TypeError like the other refusals, which `hasattr` also understands."""
-
-
-def _refusal(what: str) -> str:
-    return (
-        f"segred.vjp traces only segred's own functions, and not {what}; use PyTorch or JAX to differentiate other code"
-    )
-
-
-def _refuse(what: str) -> NoReturn:
-    raise TypeError(_refusal(what))
-
-
-_BINARY = [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-    "divmod",
-]
-_OTHER = [
-    "neg",
-    "pos",
-    "abs",
-    "invert",
-    "round",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-    "bool",
-    "int",
-    "float",
-    "complex",
-    "index",
-    "iter",
-    "contains",
-    "getitem",
-    "setitem",
-]
-for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHER, "array", "array_ufunc", "array_function"):
-    setattr(Traced, f"__{_name}__", lambda *args, _what=f"__{_name}__", **kwargs: _refuse(_what))
 
 
 class _Node(NamedTuple):
@@ -154,7 +77,7 @@ class Tape(Library):
         return False
 
     def view(self, raw: Traced) -> Array:
-        _refuse("a conversion to NumPy")
+        refuse("a conversion to NumPy")
 
     def placed_like(self, array: Array, like: Traced) -> Any:
         is_traced = isinstance(array, Foreign) and self.owns(array.raw)

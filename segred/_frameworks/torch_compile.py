@@ -3,23 +3,53 @@
 Only tensors, constants and tuples can cross, so a `Segments` or a matrix goes as a tuple that starts with its kind.
 """
 
+import inspect
 from typing import Any
 
 import numpy as np
 import torch
 
 import segred._frameworks.torch_library  # noqa: F401  (it registers the operators)
-from segred._dispatch import ENTRIES
+from segred._entry import ENTRIES
 from segred._matrices import COO, Matrix
 from segred._segments import Segments
 
+_COUNTS = "num_segments", "length", "minlength"
+_PARAMETERS = {name: tuple(inspect.signature(function).parameters) for name, function in ENTRIES.items()}
+
 
 def call_unread(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    result = _call(name, _packed(args), tuple(kwargs), _packed(tuple(kwargs.values())))
+    if not _can_cross(args) or not _can_cross(tuple(kwargs.values())):
+        return _call_outside_the_graph(name, args, kwargs)
+    result = _call(
+        name, _arguments(_PARAMETERS[name], args), tuple(kwargs), _arguments(tuple(kwargs), tuple(kwargs.values()))
+    )
     if _holds_a_tensor(args) or _holds_a_tensor(tuple(kwargs.values())):
         return result
     # Dynamo turned the ndarrays into tensors.
     return tuple([each.numpy() for each in result]) if isinstance(result, tuple) else result.numpy()
+
+
+def _arguments(names: tuple[str, ...], values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Pack arguments. A count in a tensor or a NumPy integer is read here, where Dynamo can break the graph for it."""
+    packed = [_packed(each) for each in values]
+    for i, name in enumerate(names[: len(values)]):
+        if name in _COUNTS and isinstance(packed[i], torch.Tensor):
+            packed[i] = packed[i].item()
+    return tuple(packed)
+
+
+def _can_cross(value: Any) -> bool:
+    if isinstance(value, (tuple, list)):
+        return all([_can_cross(each) for each in value])  # noqa: C419
+    if isinstance(value, torch.Tensor):
+        return value.layout == torch.strided
+    return value is None or isinstance(value, (int, float, complex, str, np.ndarray, np.generic, Segments, Matrix))
+
+
+@torch.compiler.disable(reason="only segred.CSR and segred.COO can stand for a sparse matrix in a compiled graph")
+def _call_outside_the_graph(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return ENTRIES[name](*args, **kwargs)
 
 
 def _holds_a_tensor(value: Any) -> bool:

@@ -15,13 +15,15 @@ from segred._engine import Array
 from segred._frameworks import torch_op
 from segred._frameworks.torch_op import NUMPY_TYPES, TORCH_TYPES, device_of, parsed, spec_of
 from segred._library import Foreign, Library
-from segred._primitives import structure
 from segred._primitives.calls import batch_together, fields_of, put_together, take_apart
 from segred._primitives.pointwise import Stack, Unstack
+from segred._primitives.structure import STRUCTURAL
 
 
 class _Torch(Library):
     def require_usable(self, raw: torch.Tensor, name: str) -> None:
+        if torch.jit.is_tracing():
+            raise TypeError("torch.jit.trace cannot record segred's functions; use torch.compile or torch.export")
         if raw.layout != torch.strided or raw.is_nested:
             raise TypeError(f"{name} must be a dense tensor, not a {'nested one' if raw.is_nested else raw.layout}")
         if raw.dtype not in NUMPY_TYPES:
@@ -58,13 +60,17 @@ class _Torch(Library):
 
     def apply(self, call: Any) -> Sequence[torch.Tensor]:
         form, arrays, sizes = take_apart(with_known_bound(call) if torch.compiler.is_compiling() else call)
+        own = [isinstance(each, Foreign) and each.library is self for each in arrays]
         tensors = [_as_tensor(each) for each in arrays]
+        if not all(own) and torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            # Autograd would not notice a change to another library's array before the backward pass.
+            tensors = [each if is_own else each.clone() for each, is_own in zip(tensors, own, strict=True)]
         if isinstance(call, Stack):
             return [torch.stack([each.to(tensors[0].device) for each in tensors], call.axis)]
         if isinstance(call, Unstack):
             return torch.unbind_copy(tensors[0], call.axis)
         # What a Segments or a matrix keeps must also serve later calls that train.
-        lasts = type(call).__module__ == structure.__name__ and torch.is_inference_mode_enabled()
+        lasts = isinstance(call, STRUCTURAL) and torch.is_inference_mode_enabled()
         with torch.inference_mode(False) if lasts else contextlib.nullcontext():
             return _Primitive.apply(repr(form), sizes, *tensors)
 
@@ -125,7 +131,11 @@ class _Primitive(torch.autograd.Function):
 
     @staticmethod
     def forward(form: str, sizes: Sequence[int], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(torch_op.primitive(form, sizes, tensors))
+        token = torch_op.is_wrapped.set(True)
+        try:
+            return tuple(torch_op.operator_for(form, tensors)(form, sizes, tensors))
+        finally:
+            torch_op.is_wrapped.reset(token)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
@@ -177,8 +187,9 @@ class _Primitive(torch.autograd.Function):
 
 
 # For graphs that hold the operator itself, as exported ones do.
-torch_op.primitive.register_autograd(
-    # PyTorch takes an empty list of sizes for one of tensors.
-    lambda ctx, cotangents: (None, None if ctx.sizes else [], _gradients_of(ctx, cotangents[0])),
-    setup_context=lambda ctx, inputs, output: _save(ctx, inputs[0], inputs[1], inputs[2], output[0]),
-)
+for _operator in (torch_op.primitive, torch_op.waiting_primitive):
+    _operator.register_autograd(
+        # PyTorch takes an empty list of sizes for one of tensors.
+        lambda ctx, cotangents: (None, None if ctx.sizes else [], _gradients_of(ctx, cotangents[0])),
+        setup_context=lambda ctx, inputs, output: _save(ctx, inputs[0], inputs[1], inputs[2], output[0]),
+    )

@@ -1,11 +1,14 @@
-"""The custom operators that PyTorch's compilers see: one for every primitive, and one that reads the setting."""
+"""The custom operators that PyTorch's compilers see: two that carry every primitive, and one for the setting."""
 
 import ast
 import contextlib
 import functools
 from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from segred._determinism import resolve_setting
 from segred._dispatch import run
@@ -13,6 +16,7 @@ from segred._dtypes import DType, named
 from segred._engine import Array, Shape
 from segred._frameworks.memory import Lender, borrowed
 from segred._primitives.calls import Form, Spec, put_together
+from segred._primitives.index import Index
 from segred._primitives.structure import Unique
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 bfloat16 float16 float32 float64 complex64 complex128"
@@ -43,9 +47,19 @@ def device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
     return next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
 
 
-@torch.library.custom_op("segred::primitive", mutates_args=())
-def primitive(form: str, sizes: Sequence[int], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+# Whether autograd has been told of the call in hand. A graph that holds the bare operator has no forward mode.
+is_wrapped = ContextVar("segred.is_wrapped", default=False)
+
+
+def _run(form: str, sizes: Sequence[int], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     device = device_of(tensors)
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"num_segments, or another size, is {min(sizes)}, but must be at least 0")
+    if forward_ad._current_level >= 0 and not is_wrapped.get():
+        raise NotImplementedError("an exported graph has no forward-mode derivative of segred; use the original module")
+    from_host = device.type == "cuda" and any(each.is_cpu and each.dtype != torch.bool for each in tensors)
+    if from_host and torch.cuda.is_current_stream_capturing():
+        raise ValueError("a CUDA graph cannot hold an operand that is on the host; move the ids and weights to the GPU")
 
     def empty(shape: Shape, dtype: DType) -> torch.Tensor:
         return torch.empty(shape, dtype=TORCH_TYPES[dtype], device=device)
@@ -56,18 +70,44 @@ def primitive(form: str, sizes: Sequence[int], tensors: Sequence[torch.Tensor]) 
         return run(put_together(parsed(form), [view(each) for each in tensors], sizes), lender, lender.deliver)
 
 
-@primitive.register_fake
-def _(form: str, sizes: Sequence[int], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _describe(form: str, sizes: Sequence[int], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     call = put_together(parsed(form), [spec_of(each) for each in tensors], sizes)
-    specs = call.specs(torch.library.get_ctx().new_dynamic_size()) if isinstance(call, Unique) else call.specs()
+    if isinstance(call, Unique):
+        specs = call.specs(torch.library.get_ctx().new_dynamic_size())
+    elif hasattr(call, "by") and call.by.bound is None and not tensors[0].is_meta:
+        specs = call._replace(by=call.by._replace(bound=torch.library.get_ctx().new_dynamic_size())).specs()
+    else:
+        specs = call.specs()
     return [torch.empty(spec.shape, dtype=TORCH_TYPES[spec.dtype], device=device_of(tensors)) for spec in specs]
+
+
+_UNCAPTURABLE = (torch.Tag.cudagraph_unsafe,)
+primitive = torch.library.custom_op("segred::primitive", _run, mutates_args=())
+waiting_primitive = torch.library.custom_op("segred::waiting_primitive", _run, mutates_args=(), tags=_UNCAPTURABLE)
+primitive.register_fake(_describe)
+waiting_primitive.register_fake(_describe)
+
+
+def operator_for(form: str, tensors: Sequence[torch.Tensor]) -> Any:
+    """Choose the operator that tells a compiler whether the call can be part of a CUDA graph."""
+    on_both = len({each.is_cuda for each in tensors}) > 1
+    return waiting_primitive if on_both or (tensors[0].is_cuda and _waits(parsed(form))) else primitive
+
+
+def _waits(form: Any) -> bool:
+    if not isinstance(form, tuple):
+        return False
+    if form[0] == Index.__name__:
+        index = Index._make(form[1:])
+        return index.validate or index.bound is None
+    return form[0] == Unique.__name__ or any(map(_waits, form[1:]))
 
 
 def current_setting(kind: str) -> bool:
     return resolve_setting(kind, by_library=torch.are_deterministic_algorithms_enabled())
 
 
-@torch.library.custom_op("segred::setting", mutates_args=())
+@torch.library.custom_op("segred::setting", mutates_args=(), tags=_UNCAPTURABLE)
 def setting(kind: str, anchor: torch.Tensor) -> torch.Tensor:
     """Read the default when compiled code runs, as a value that the backward pass inherits.
 

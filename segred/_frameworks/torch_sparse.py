@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from segred._arrays import as_array
-from segred._entries import Entries, Side, entries_from
+from segred._stored import Entries, Side, entries_from
 
 
 def entries_of(a: torch.Tensor, validate: bool) -> Entries:

@@ -29,6 +29,7 @@ class Index(NamedTuple):
     ascending: bool = False
     advice: str = ""  # for ids that should be ascending and are not
     least: int = 0
+    bound_name: str = "num_segments"
 
     @property
     def size(self) -> int:
@@ -59,8 +60,7 @@ class Index(NamedTuple):
     @property
     def known_bound(self) -> int:
         if self.bound is None:
-            count = "length" if self.name == "x" else "num_segments"
             raise ValueError(
-                f"{count} must be given when {self.name} is traced, since the result's shape depends on it"
+                f"{self.bound_name} must be given when {self.name} is traced, since the result's shape depends on it"
             )
         return self.bound

@@ -101,6 +101,9 @@ class Unique(NamedTuple):
         return [backend.copy(present, self.dtype), *parts]
 
 
+STRUCTURAL = Keep, Group, Sort, Members, Unique
+
+
 def _ids_spec(index: Index) -> Spec:
     return Spec(index.shape, position_type(index.known_bound))
 

@@ -56,6 +56,9 @@ class CpuBackend:
     def scope(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def wait(self) -> None:
+        pass
+
     def capacity(self) -> int:
         return _memory.capacity()
 

@@ -24,14 +24,15 @@ class Queue:
         self.device = device_holding(arrays)
         streams = [each.stream for each in arrays.values()]
         self.stream = streams[0] if streams else DEFAULT_STREAM
-        self._others = {stream.handle for stream in streams} - {self.stream.handle}
+        self._other_streams = {stream.handle for stream in streams} - {self.stream.handle}
         self._allocator = allocator
         self._scratch: list[DeviceArray] = []
+        self._lasting: list[DeviceArray] = []  # beyond any scope
 
     def open(self) -> None:
         checked(driver.cuCtxPushCurrent(self.device.context.handle))
         try:
-            for other in self._others:
+            for other in self._other_streams:
                 _order(other, self.stream.handle)
         except BaseException:
             driver.cuCtxPopCurrent()
@@ -39,8 +40,8 @@ class Queue:
 
     def close(self) -> None:
         try:
-            self.free(*self._scratch)
-            for other in self._others:
+            self.free(*self._scratch, *self._lasting)
+            for other in self._other_streams:
                 _order(self.stream.handle, other)
         finally:
             driver.cuCtxPopCurrent()
@@ -48,9 +49,10 @@ class Queue:
     def empty(self, shape: Shape, dtype: DType, keep: bool = False) -> DeviceArray:
         """Allocate an array, which lasts until `close` unless it is to be kept."""
         lent: DeviceArray | None = self._allocator(shape, dtype, keep) if self._allocator else None
-        result = self._allocate(shape, dtype, keep) if lent is None else lent
-        if not keep:
-            self._scratch.append(result)
+        # An allocator's owner takes its results before the call ends, so what it declined to lend can be scratch.
+        result = self._allocate(shape, dtype, keep and not self._allocator) if lent is None else lent
+        if not keep or (self._allocator and lent is None):
+            (self._lasting if keep else self._scratch).append(result)
         return result
 
     def _allocate(self, shape: Shape, dtype: DType, keep: bool) -> DeviceArray:

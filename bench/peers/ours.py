@@ -1,0 +1,66 @@
+"""segred, with validation on."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import segred
+
+from ..cases import Bags, Case, Crop, Matmul, Reduction, Training
+from . import Peer
+
+
+def _placed(case: Case, peer: Peer) -> list[Any]:
+    if peer.device == "cuda" and not segred.cuda.is_available():
+        raise NotImplementedError("there is no GPU")
+    return list(map(segred.cuda.to_device if peer.device == "cuda" else np.asarray, case.inputs()))
+
+
+def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
+    data, ids = _placed(case, peer)
+    function = getattr(segred, f"{'unsorted_' * (case.spread != 'sorted')}segment_{case.operation}")
+    # For the atomic kernels to run, there must be no grouping.
+    ids = segred.Segments(ids, case.segments) if case.grouped and peer.deterministic else ids
+    return functools.partial(function, data, ids, case.segments, deterministic=peer.deterministic)
+
+
+def bags(case: Bags, peer: Peer) -> Callable[[], Any]:
+    table, indices, ids = _placed(case, peer)
+    return functools.partial(
+        segred.sparse_segment_sum, table, indices, ids, case.bags, deterministic=peer.deterministic
+    )
+
+
+def matmul(case: Matmul, peer: Peer) -> Callable[[], Any]:
+    data, indices, indptr, b = _placed(case, peer)
+    a = segred.CSR((data, indices, indptr), (case.height, case.inner))
+    return functools.partial(segred.sparse_dense_matmul, a, b, case.adjoint, deterministic=peer.deterministic)
+
+
+def crop(case: Crop, peer: Peer) -> Callable[[], Any]:
+    image, boxes, indices, grads = _placed(case, peer)
+    calls: dict[str, Any] = {
+        "crop": (segred.crop_and_resize, image, boxes, indices, (case.side, case.side)),
+        "image gradient": (segred.crop_and_resize_grad_image, grads, boxes, indices, case.image_shape),
+        "box gradient": (segred.crop_and_resize_grad_boxes, grads, image, boxes, indices),
+    }
+    return functools.partial(*calls[case.operation], deterministic=peer.deterministic)
+
+
+def training(case: Training, peer: Peer) -> Callable[[], Any]:
+    """Where PyTorch is at hand, this is a step of its autograd."""
+    reduce = getattr(segred, f"unsorted_segment_{case.operation}")
+
+    def forward(nodes: Any, sources: Any, targets: Any) -> Any:
+        with segred.deterministic_mode(peer.deterministic):
+            return reduce(segred.gather(nodes, sources), targets, case.nodes)
+
+    try:
+        from .with_torch import backward_of
+
+        return backward_of(forward, case, peer)
+    except (ImportError, NotImplementedError):
+        nodes, sources, targets, cotangent = _placed(case, peer)
+        return lambda: segred.vjp(lambda x: forward(x, sources, targets), nodes)[1](cotangent)[0]

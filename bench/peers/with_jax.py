@@ -1,0 +1,57 @@
+"""JAX, jitted."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..cases import Bags, Case, Reduction, Training
+from . import Peer
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the other contestants need the GPU's memory too
+
+
+def _compiled(function: Callable[..., Any], case: Case, peer: Peer) -> Callable[[], Any]:
+    if peer.device == "cuda" and jax.default_backend() != "gpu":
+        raise NotImplementedError("JAX has no GPU")
+    with jax.enable_x64(case.inputs()[0].itemsize == 8):
+        arguments = jax.device_put(case.inputs(), jax.devices(peer.device)[0])
+        options = {"xla_gpu_deterministic_ops": True} if peer.deterministic else None
+        compiled = jax.jit(function).lower(*arguments).compile(options)
+
+    def call() -> Any:
+        with jax.enable_x64(arguments[0].itemsize == 8):
+            return jax.block_until_ready(compiled(*arguments))
+
+    return call
+
+
+def _reduce(operation: str, data: Any, ids: Any, segments: int, is_sorted: bool = False) -> Any:
+    if operation == "max":
+        return jnp.maximum(jax.ops.segment_max(data, ids, segments, is_sorted), jnp.finfo(data.dtype).min)
+    total = jax.ops.segment_sum(data, ids, segments, is_sorted)
+    if operation == "sum":
+        return total
+    counts = jax.ops.segment_sum(jnp.ones(ids.shape, data.dtype), ids, segments, is_sorted)
+    return (total.T / jnp.maximum(counts, 1)).T
+
+
+def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
+    return _compiled(
+        lambda data, ids: _reduce(case.operation, data, ids, case.segments, case.spread == "sorted"), case, peer
+    )
+
+
+def bags(case: Bags, peer: Peer) -> Callable[[], Any]:
+    return _compiled(lambda table, indices, ids: _reduce("sum", table[indices], ids, case.bags, True), case, peer)
+
+
+def training(case: Training, peer: Peer) -> Callable[[], Any]:
+    def both(nodes: Any, sources: Any, targets: Any, cotangent: Any) -> Any:
+        out, pullback = jax.vjp(lambda x: _reduce(case.operation, x[sources], targets, case.nodes), nodes)
+        return out, pullback(cotangent)[0]  # XLA would drop a forward pass that is not returned
+
+    compiled = _compiled(both, case, peer)
+    return lambda: compiled()[1]

@@ -1,0 +1,45 @@
+"""TensorFlow's raw operations on the CPU, in their default mode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ..cases import Bags, Crop, Matmul, Reduction
+from . import Peer
+
+tf.config.set_visible_devices([], "GPU")
+
+
+def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
+    data, ids = map(tf.constant, case.inputs())
+    if case.spread == "sorted":
+        function = getattr(tf.math, f"segment_{case.operation}")
+        missing = [[0, case.segments - 1 - int(ids[-1])], *[[0, 0]] * len(case.row_shape)]
+        return lambda: tf.pad(function(data, ids), missing) if missing[0][1] else function(data, ids)
+    return lambda: getattr(tf.math, f"unsorted_segment_{case.operation}")(data, ids, case.segments)
+
+
+def bags(case: Bags, peer: Peer) -> Callable[[], Any]:
+    table, indices, ids = map(tf.constant, case.inputs())
+    return lambda: tf.sparse.segment_sum(table, indices, ids, num_segments=case.bags)
+
+
+def matmul(case: Matmul, peer: Peer) -> Callable[[], Any]:
+    a, b = case.for_peers().tocoo(), case.inputs()[3]
+    tensor, dense = tf.SparseTensor(np.stack(a.coords, 1), a.data, a.shape), tf.constant(b.reshape(len(b), -1))
+    return lambda: tf.reshape(tf.sparse.sparse_dense_matmul(tensor, dense), (-1, *b.shape[1:]))
+
+
+def crop(case: Crop, peer: Peer) -> Callable[[], Any]:
+    image, boxes, indices, grads = map(tf.constant, case.inputs())
+    function, arguments = {
+        "crop": (tf.raw_ops.CropAndResize, {"image": image, "crop_size": tf.constant([case.side] * 2)}),
+        "image gradient": (
+            tf.raw_ops.CropAndResizeGradImage,
+            {"grads": grads, "image_size": tf.shape(image), "T": tf.float32},
+        ),
+        "box gradient": (tf.raw_ops.CropAndResizeGradBoxes, {"grads": grads, "image": image}),
+    }[case.operation]
+    return lambda: function(boxes=boxes, box_ind=indices, **arguments)

@@ -1,0 +1,72 @@
+"""PyTorch."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..cases import Bags, Matmul, Reduction, Training
+from . import Peer
+
+
+def _tensor(array: Any, peer: Peer) -> torch.Tensor:
+    if peer.device == "cuda" and not torch.cuda.is_available():
+        raise NotImplementedError("PyTorch has no GPU")
+    if array.dtype.name == "bfloat16":
+        return _tensor(array.view(np.int16), peer).view(torch.bfloat16)
+    return torch.from_numpy(array).to(peer.device)
+
+
+def _in_mode(call: Callable[[], Any], peer: Peer) -> Callable[[], Any]:
+    def in_mode() -> Any:
+        torch.use_deterministic_algorithms(True)
+        try:
+            return call()
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    return in_mode if peer.deterministic else call
+
+
+def _scatter(operation: str, data: torch.Tensor, ids: torch.Tensor, segments: int) -> torch.Tensor:
+    shape, column = (segments, *data.shape[1:]), (-1, *[1] * (data.ndim - 1))
+    if operation == "max":
+        lowest = data.new_full(shape, torch.finfo(data.dtype).min)
+        return lowest.scatter_reduce_(0, ids.view(column).expand_as(data), data, "amax")
+    total = data.new_zeros(shape).index_add_(0, ids, data)
+    return total / torch.bincount(ids, minlength=segments).clamp(min=1).view(column) if operation == "mean" else total
+
+
+def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
+    data, ids = (_tensor(each, peer) for each in case.inputs())
+    ids = ids.long()
+    return _in_mode(lambda: _scatter(case.operation, data, ids, case.segments), peer)
+
+
+def bags(case: Bags, peer: Peer) -> Callable[[], Any]:
+    table, indices, ids = case.inputs()
+    starts = np.searchsorted(ids, np.arange(case.bags)).astype(np.int32)
+    table, indices, starts = (_tensor(each, peer) for each in (table, indices, starts))
+    return _in_mode(lambda: torch.nn.functional.embedding_bag(indices, table, starts, mode="sum"), peer)
+
+
+def matmul(case: Matmul, peer: Peer) -> Callable[[], Any]:
+    a, b = case.for_peers(), _tensor(case.inputs()[3], peer)
+    with warnings.catch_warnings(action="ignore"):
+        tensor = torch.sparse_csr_tensor(*(_tensor(each, peer) for each in (a.indptr, a.indices, a.data)), a.shape)
+    return _in_mode(lambda: tensor @ b, peer)
+
+
+def backward_of(forward: Callable[..., torch.Tensor], case: Training, peer: Peer) -> Callable[[], Any]:
+    nodes, sources, targets, cotangent = (_tensor(each, peer) for each in case.inputs())
+    arguments = nodes.requires_grad_(), sources.long(), targets.long()
+    return lambda: torch.autograd.grad(forward(*arguments), nodes, cotangent)[0]
+
+
+def training(case: Training, peer: Peer) -> Callable[[], Any]:
+    def forward(nodes: torch.Tensor, sources: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return _scatter(case.operation, nodes.index_select(0, sources), targets, case.nodes)
+
+    return _in_mode(backward_of(forward, case, peer), peer)

@@ -1,0 +1,146 @@
+"""Runs the asv classes in this process, with a case's contestants taking turns."""
+
+import functools
+import importlib.metadata
+import platform
+import re
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+import segred
+
+from . import suites
+from .cases import Case
+from .clocks import CLOCKS, copy_bandwidth
+from .peers import OURS
+
+_LIBRARIES = re.compile(r"segred|numba.*|numpy.*|scipy|torch|jax|tensorflow.*|cupy.*")
+_COPIED_BYTES = 1 << 29
+_HOPELESS = 4  # a peer this many times slower than the best one needs no exact figure
+_TINY_BATCH = 200
+
+
+class Settings(NamedTuple):
+    device: str = "cpu"
+    pattern: str = ""  # a regular expression, for "suite: case"
+    scale: float = 1
+    rounds: int = 11
+    seconds: float = float("inf")  # no case starts later than this
+
+
+def run(settings: Settings) -> dict[str, Any]:
+    start, jobs = time.monotonic(), list(_jobs(settings))
+    if not jobs:
+        raise SystemExit(f"no benchmark matches {settings.pattern!r}")
+    bandwidth = copy_bandwidth(settings.device, max(1 << 20, int(_COPIED_BYTES * settings.scale)))
+    results: list[dict[str, Any]] = []
+    skipped = []
+    for suite, case in (progress := tqdm(jobs, unit="case")):
+        progress.set_postfix_str(repr(case))
+        if time.monotonic() - start > settings.seconds:
+            skipped.append(f"{suite.__name__}: {case}")
+        else:
+            results += _measure(suite, case, settings)
+    versions = {
+        each.name: each.version
+        for each in importlib.metadata.distributions()
+        if _LIBRARIES.fullmatch(each.name.lower())
+    }
+    return {
+        "device": settings.device,
+        "hardware": CLOCKS[settings.device]().hardware(),
+        "versions": {"python": platform.python_version(), **dict(sorted(versions.items()))},
+        "scale": settings.scale,
+        "rounds": settings.rounds,
+        "copy_bandwidth": bandwidth,
+        "results": results,
+        "skipped": skipped,
+    }
+
+
+def _jobs(settings: Settings) -> Iterator[tuple[Any, Case]]:
+    for name, suite in vars(suites).items():
+        if hasattr(suite, "params") and settings.device in suite.params[0]:
+            yield from ((suite, case) for case in suite.params[1] if re.search(settings.pattern, f"{name}: {case}"))
+
+
+def _measure(suite: Any, named: Case, settings: Settings) -> Iterator[dict[str, Any]]:
+    is_tiny = suite is suites.TinyCalls
+    device, case = settings.device, named if is_tiny else named.scaled(settings.scale)
+    entrants, failures = {}, {}
+    for name in suite.params[2]:
+        try:
+            (benchmark := suite()).setup(device, case, name)
+            entrants[name] = benchmark
+        except NotImplementedError:
+            continue
+        except Exception as error:
+            if name.startswith(OURS) or OURS not in suite.params[2]:
+                raise
+            failures[name] = f"{type(error).__name__}: {error}"[:200]
+    if OURS in entrants and len(entrants) > 1:
+        failures |= _disagreements(case, {name: each.call for name, each in entrants.items()})
+    entrants = {name: each for name, each in entrants.items() if name not in failures}
+
+    for method in (name for name in dir(suite) if name.startswith(("time_", "track_", "peakmem_"))):
+        calls: dict[str, Callable[[], Any]] = {
+            name: functools.partial(getattr(each, method), device, case, name) for name, each in entrants.items()
+        }
+        if method.startswith("time_"):
+            calls = {name: each.call for name, each in entrants.items()}  # the clock does the waiting
+            values, unit = _take_turns(calls, settings, _TINY_BATCH if is_tiny else 1, OURS in calls), "seconds"
+        elif method.startswith("peakmem_"):
+            values, unit = {name: _peak_bytes(call) for name, call in calls.items()}, "bytes"
+        else:
+            values, unit = {name: call() for name, call in calls.items()}, getattr(suite, method).unit
+        identity = {"suite": suite.__name__, "method": method, "case": repr(named)}
+        yield identity | {"unit": unit, "floor": case.floor, "values": values, "failures": failures}
+    for name, each in entrants.items():
+        getattr(each, "teardown", lambda *params: None)(device, case, name)
+
+
+def _disagreements(case: Case, calls: dict[str, Callable[[], Any]]) -> dict[str, str]:
+    """Check each peer's result against segred's. One that is wrong is reported, and not timed."""
+    found, ours = {}, segred.to_numpy(calls[OURS]())
+    wanted = ours.astype(np.float32)
+    typical = np.abs(wanted[np.abs(wanted) < 1e30]).max(initial=0)  # an empty max is the lowest value
+    for name in calls.keys() - {OURS}:
+        theirs = segred.to_numpy(calls[name]()).astype(np.float32)
+        close = (
+            theirs.shape == wanted.shape and np.abs(theirs - wanted) <= (0.05 if ours.itemsize == 2 else 1e-3) * typical
+        )
+        if (wrong := 1 - np.mean(close)) > case.wrong_share:
+            found[name] = f"{wrong:.2%} of its result differs from segred's"
+    return found
+
+
+def _take_turns(
+    calls: dict[str, Callable[[], Any]], settings: Settings, batch: int, has_peers: bool
+) -> dict[str, float]:
+    clock, times = CLOCKS[settings.device](), {name: list[float]() for name in calls}
+    for _ in range(settings.rounds):
+        for name, call in calls.items():
+            best_peer = min((min(each) for other, each in times.items() if each and other != OURS), default=0)
+            if not (has_peers and name != OURS and len(times[name]) > 1 and min(times[name]) > _HOPELESS * best_peer):
+                times[name].append(clock.time(functools.partial(_repeat, call, batch)) / batch)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def _repeat(call: Callable[[], Any], times: int) -> None:
+    for _ in range(times):
+        call()
+
+
+def _peak_bytes(call: Callable[[], Any]) -> int:
+    """asv measures a whole process, which this one shares among all benchmarks."""
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
