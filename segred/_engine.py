@@ -223,6 +223,9 @@ class Backend(Protocol):
     def guarded(self, grouping: Grouping, count: int) -> Grouping:
         """Return a grouping from outside, or if it breaks `grouping_rules` one of empty segments. It does not wait."""
 
+    def prefers_ids(self, row_bytes: int) -> bool:
+        """Tell whether to fold rows of this size by their ids, even though a grouping with an order is at hand."""
+
     def for_several_folds(self, ids: Ids) -> Ids | Grouping:
         """Return the best form of `ids` for several folds."""
 
@@ -243,6 +246,9 @@ class Backend(Protocol):
 
     def map(self, rule: str, operands: Sequence[Array], shape: Shape, dtype: DType, keep: bool = True) -> Array:
         """Apply an elementwise rule to host or device arrays of the result's rank, whose axes of length 1 repeat."""
+
+    def spread(self, crops: Crops, grads: Array, nearest: bool) -> Array | None:
+        """Return the image gradient, if there is a quicker way to it than folding taps and every box is sound."""
 
     def sample(self, job: str, crops: Crops, nearest: bool) -> None:
         """Write `CROPS`, `TAPS` or `BOX_TERMS`. A box that is not finite or has no image lies outside."""

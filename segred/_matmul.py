@@ -68,8 +68,11 @@ def sparse_dense_matmul(
     entries = entries.prepared(axis, sorts)
     if not (is_inert(b) and is_inert(values)):  # gradients go the other way
         entries = entries.prepared(1 - axis, sorts and not is_inert(b))
+    elif sorts:
+        entries = entries.in_order(axis)
     by, rows = (entries.columns, entries.rows) if adjoint_a else (entries.rows, entries.columns)
-    values, b = _conjugate(values) if adjoint_a else values, _conjugate(b).transpose() if adjoint_b else b
+    values = _conjugate(entries.values) if adjoint_a else entries.values
+    b = _conjugate(b).transpose() if adjoint_b else b
     dtype = folds.default_result("sum", native(b.dtype), False)[0]
     return exported(apply(Reduce("sum", b, values, rows, by, 0, dtype, setting, subject="the product's {} rows")))
 

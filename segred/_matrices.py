@@ -14,6 +14,7 @@ from segred._dispatch import apply, apply_all, placed_like
 from segred._dtypes import INT64, DType, native
 from segred._entry import entry
 from segred._frozen import Frozen
+from segred._library import Foreign
 from segred._primitives.index import Index
 from segred._primitives.pointwise import Map
 from segred._primitives.structure import Keep
@@ -21,15 +22,20 @@ from segred._stored import Entries, Side, entries_from
 
 
 class Matrix(Frozen):
-    __slots__ = ("_shape", "_sides", "_trusted", "_values")
+    __slots__ = ("_shape", "_sides", "_sorted_values", "_trusted", "_values")
     _values: Any
     _shape: tuple[int, ...]
     _sides: list[tuple[Any, ...]]  # for rows and columns: ids, offsets, order and partners. Products fill them in
+    _sorted_values: dict[int, Any] | None  # None unless it made its own copy of the values
     _trusted: bool
 
     @classmethod
-    def _of(cls, values: Any, shape: tuple[int, ...], sides: list[tuple[Any, ...]], trusted: bool) -> Self:
-        return cls._holding(_values=values, _shape=shape, _sides=sides, _trusted=trusted)
+    def _of(
+        cls, values: Any, shape: tuple[int, ...], sides: list[tuple[Any, ...]], trusted: bool, is_new: bool = False
+    ) -> Self:
+        return cls._holding(
+            _values=values, _shape=shape, _sides=sides, _trusted=trusted, _sorted_values={} if is_new else None
+        )
 
     def _with_values(self, values: Any) -> Self:
         return self._of(values, self._shape, self._sides, self._trusted)
@@ -40,7 +46,7 @@ class Matrix(Frozen):
             Index("a", values.shape, bound).holding(*parts, trusted=self._trusted)
             for bound, parts in zip(self._shape, self._sides, strict=True)
         )
-        return Entries(values, rows, columns, self._sides)
+        return Entries(values, rows, columns, self._sides, self._sorted_values)
 
     @property
     def values(self) -> Any:
@@ -65,10 +71,8 @@ class Matrix(Frozen):
         return f"{type(self).__name__}(shape={self.shape}, nnz={self.nnz}, dtype={self.dtype}, device={device!r})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        values = as_array(self._values, "values")
-        if hasattr(self._values, "__deepcopy__"):  # a copy of a model must go on sharing its parameter with the matrix
-            return self._with_values(copy.deepcopy(self._values, memo))
-        return self._with_values(exported(apply(Map("copy", values, None, values.shape, native(values.dtype)))))
+        # A copy of a model must go on sharing its parameter with the matrix.
+        return self._with_values(copy.deepcopy(self._values, memo)) if library_of(self._values) else self
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle is a public call, so it outlasts any change to how entries are held.
@@ -84,8 +88,8 @@ class CSR(Matrix):
     """A sparse matrix whose row r has the entries ``indptr[r]:indptr[r + 1]`` of `data`, in the columns `indices`.
 
     A row's entries may have any order, and duplicates stay separate terms. The matrix lives where `data` does. It
-    checks and copies `indices` and `indptr`, and keeps the sort that its first adjoint product makes. It does not copy
-    `data`, so a product sees later changes to it, and gradients reach it.
+    checks and copies the arrays, and keeps the sort that its first adjoint product makes. Only `data` from PyTorch, JAX
+    or CuPy is shared and not copied, so that products see its updates and gradients reach it.
 
     >>> a = segred.CSR(([1.0, 2.0, 4.0], [2, 0, 2], [0, 2, 3]), shape=(2, 3))
     >>> a
@@ -100,7 +104,9 @@ class CSR(Matrix):
     def __new__(cls, arrays: tuple[Any, Any, Any], shape: tuple[int, int], *, validate: bool = True) -> CSR:
         (data, indices, indptr), lengths = _three(arrays, "data, indices, indptr"), as_shape(shape, "shape", 2)
         data, indptr, indices = keep_entries((data, indptr, indices), ("data", "indptr", "indices"), lengths, validate)
-        return cls._of(data, lengths, [(None, indptr, None, None), (indices, None, None, None)], bool(validate))
+        return cls._of(
+            data, lengths, [(None, indptr, None, None), (indices, None, None, None)], bool(validate), is_new=True
+        )
 
     def _index_arrays(self) -> tuple[Any, Any]:
         return self._sides[1][0], self._sides[0][1]
@@ -110,8 +116,8 @@ class COO(Matrix):
     """A sparse matrix with ``values[i]`` in row ``rows[i]`` and column ``cols[i]``.
 
     Entries may have any order, and duplicates stay separate terms. The matrix lives where `values` does. It checks and
-    copies `rows` and `cols`, and keeps the sorts that its first plain and adjoint products make. It does not copy
-    `values`, so a product sees later changes to them, and gradients reach them.
+    copies the arrays, and keeps the sorts that its first plain and adjoint products make. Only `values` from PyTorch,
+    JAX or CuPy are shared and not copied, so that products see their updates and gradients reach them.
 
     >>> a = segred.COO(([4.0, 1.0, 2.0], [1, 0, 0], [2, 2, 0]), shape=(2, 3))
     >>> segred.sparse_dense_matmul(a, [1.0, 10.0], adjoint_a=True)
@@ -124,7 +130,7 @@ class COO(Matrix):
     def __new__(cls, arrays: tuple[Any, Any, Any], shape: tuple[int, int], *, validate: bool = True) -> COO:
         arrays, lengths = _three(arrays, "values, rows, cols"), as_shape(shape, "shape", 2)
         values, rows, cols = keep_entries(arrays, ("values", "rows", "cols"), lengths, validate)
-        return cls._of(values, lengths, [(rows, None, None, None), (cols, None, None, None)], True)
+        return cls._of(values, lengths, [(rows, None, None, None), (cols, None, None, None)], True, is_new=True)
 
     def _index_arrays(self) -> tuple[Any, Any]:
         return self._sides[0][0], self._sides[1][0]
@@ -132,13 +138,16 @@ class COO(Matrix):
 
 @entry
 def keep_entries(arrays: Any, names: tuple[str, str, str], shape: tuple[int, ...], validate: bool) -> tuple[Any, ...]:
-    """Return the values, and checked copies of the arrays for rows and columns, of the same kind and device."""
+    """Return the values, copied unless they are a framework's, and checked copies of the other two arrays beside them."""
     values = as_array(arrays[0], names[0], if_empty=INT64)
     sides = Side(names[1], arrays[1], shape[0], compressed=names[1] == "indptr"), Side(names[2], arrays[2], shape[1])
-    _, rows, columns, _ = entries_from(values, names[0], *sides, as_flag(validate, "validate"))
+    rows, columns = entries_from(values, names[0], *sides, as_flag(validate, "validate"))[1:3]
     kept = (placed_like(each, values) for each in apply_all(Keep((rows, columns))))
-    # A view keeps its shape and dtype, whatever is done to the caller's array.
-    return tuple(map(exported, (values.view() if isinstance(values, np.ndarray) else values, *kept)))
+    if not isinstance(values, Foreign):
+        values = apply(Map("copy", values, None, values.shape, native(values.dtype)))
+    if isinstance(values, np.ndarray):
+        values.flags.writeable = False
+    return tuple(map(exported, (values, *kept)))
 
 
 def _three(arrays: Any, names: str) -> Any:

@@ -11,6 +11,7 @@ from segred._primitives import folds
 from segred._primitives.index import Index
 from segred._primitives.sums import Reduce
 from segred._segments import index_of
+from segred._small import reduce_small
 
 
 class Family(NamedTuple):
@@ -38,7 +39,13 @@ def reduce_segments(
     weights: Any = None,
     fill_value: Any = None,
 ) -> Any:
-    data, validate, is_sorted = as_array(data, "data"), as_flag(validate, "validate"), family.is_sorted
+    validate, is_sorted = as_flag(validate, "validate"), family.is_sorted
+    if family is not SPARSE and weights is None and fill_value is None and type(axis) is int and not axis:
+        out = reduce_small(operation, is_sorted, data, segment_ids, num_segments)
+        if out is not None:
+            settle(deterministic, (), SEGMENTS)  # only to refuse a bad setting
+            return out
+    data = as_array(data, "data")
     dtype, fill = folds.default_result(operation, native(data.dtype), is_sorted)
     fill = fill if fill_value is None else _arguments.fill_bits(fill_value, dtype, "fill_value")
     rule = {"may_drop": not is_sorted, "ascending": is_sorted, "advice": family.advice.format(operation)}

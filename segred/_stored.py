@@ -12,6 +12,7 @@ from segred._library import Foreign
 from segred._primitives.calls import Operand, arrays_of
 from segred._primitives.index import Index
 from segred._primitives.structure import Members, Sort
+from segred._primitives.sums import Gather
 
 
 class Entries(NamedTuple):
@@ -19,6 +20,7 @@ class Entries(NamedTuple):
     rows: Index
     columns: Index
     kept: list[tuple[Any, ...]] | None = None  # where a `CSR` or `COO` holds the arrays of the two
+    sorted_values: dict[int, Operand] | None = None  # where it holds its values in the order of each axis's sort
 
     def prepared(self, axis: int, sorts: bool) -> Entries:
         """Add what folds along one axis would otherwise work out at every call, if there is a place to keep it."""
@@ -38,6 +40,20 @@ class Entries(NamedTuple):
                 wait_for(natively(other.ids, "a"))
             self.kept[:] = [tuple(map(exported, side.arrays)) for side in sides]
         return self._replace(rows=sides[0], columns=sides[1])
+
+    def in_order(self, axis: int) -> Entries:
+        """Return the entries as an axis's kept sort has them, if the values cannot change. Stored order is then lost."""
+        by, other = (self.columns, self.rows) if axis else (self.rows, self.columns)
+        if self.sorted_values is None or isinstance(self.values, Foreign) or by.partners is None:
+            return self
+        if axis not in self.sorted_values:
+            order = Index(by.name, by.shape, by.size, by.order)
+            self.sorted_values[axis] = apply(Gather(self.values, None, order, 0, self.values.dtype, True))
+        sides = (
+            Index(by.name, by.shape, by.bound, offsets=by.offsets),
+            Index(by.name, by.shape, other.bound, by.partners),
+        )
+        return Entries(self.sorted_values[axis], sides[axis], sides[1 - axis])
 
 
 class Side(NamedTuple):

@@ -184,3 +184,13 @@ def test_nothing_to_sample(device, deterministic):
 def test_bad_arguments(device, function, arguments, error, message):
     with pytest.raises(error, match=message):
         device.call(function, *arguments)
+
+
+@pytest.mark.parametrize("method", ["bilinear", "nearest"])
+@pytest.mark.parametrize("crowd", [0, 300], ids=["scattered", "one crowded pixel"])
+def test_the_image_gradient_of_a_photograph(rng, monkeypatch, method, crowd):
+    monkeypatch.setenv("SEGRED_NUM_THREADS", "3")
+    (boxes, indices), shape = random_boxes(rng, 400, 3), (3, 60, 50, 3)
+    boxes[1 : 1 + crowd], grads = 0.5, wild(rng, (400, 12, 12, 3))
+    got = segred.crop_and_resize_grad_image(grads, boxes, indices, shape, method)
+    assert_same_bits(got, crop_oracle.image_gradient(grads, boxes, indices, shape, method))

@@ -127,14 +127,16 @@ def test_no_entries(device, deterministic, m, k, n):
         assert_same_bits(device.call(MATMUL, a, b, adjoint, deterministic=deterministic), np.zeros((m, n), np.float32))
 
 
-def test_a_matrix_copies_its_indices_and_shares_its_values():
+def test_a_matrix_copies_its_arrays():
     data, indices, indptr = np.array([1.0, 2.0, 4.0]), np.int32([1, 0, 1]), np.int32([0, 2, 3])
     a = CSR((data, indices, indptr), (2, 2))
     assert segred.sparse_dense_matmul(a, [1.0, 10.0], adjoint_a=True).tolist() == [2, 41]
     data *= 2
     indices[:] = indptr[:] = 10**9
-    assert segred.sparse_dense_matmul(a, [1.0, 10.0], adjoint_a=True).tolist() == [4, 82]
-    assert segred.sparse_dense_matmul(a, [1.0, 10.0]).tolist() == [24, 80]
+    assert segred.sparse_dense_matmul(a, [1.0, 10.0], adjoint_a=True).tolist() == [2, 41]
+    assert segred.sparse_dense_matmul(a, [1.0, 10.0]).tolist() == [12, 40]
+    with pytest.raises(ValueError, match="read-only"):
+        a.values[0] = 0
     with pytest.raises(AttributeError, match="a CSR cannot be changed"):
         a.shape = 9, 9
 

@@ -331,6 +331,13 @@ def test_a_matrix_in_a_model(put):
         assert (model.values.grad, twin.values.grad.tolist()) == (None, [2, 1, 2, 4, 1, 4])
 
 
+def test_a_matrix_sees_updates_to_a_tensor(put):
+    a = segred.COO((put([1.0, 2.0]), [1, 0], [0, 0]), (2, 1))
+    for want in ([2, 1], [4, 2]):
+        assert segred.sparse_dense_matmul(a, put([1.0])).tolist() == want
+        a.values.mul_(2)
+
+
 def test_errors_keep_their_types(put):
     with pytest.raises(IndexError, match=r"segment_ids\[1\] is 5"):
         segred.unsorted_segment_sum(put([1.0, 2.0], True), put([0, 5]), 3)

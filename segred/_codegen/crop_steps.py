@@ -1,6 +1,7 @@
 """What each crop operation does for one sample. A backend only decides which threads take which samples."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -47,11 +48,13 @@ class _Sample(NamedTuple):
     def inside(self) -> Lanes:
         return self.y.inside & self.x.inside
 
-    def corners(self, nearest: bool) -> list[tuple[Lanes, Lanes]]:
-        """Return the pixels that it reads: one, or top left, top right, bottom left and bottom right."""
-        if nearest:
-            return [(self.y.nearest, self.x.nearest)]
-        return [(y, x) for y in (self.y.low, self.y.high) for x in (self.x.low, self.x.high)]
+    def corners(self, nearest: bool) -> list[tuple[Lanes, Lanes, Lanes, Lanes]]:
+        """Return the pixels that it reads: one, or top left, top right, bottom left and bottom right.
+
+        Each is whether it gets a gradient, its y, its x and its weight.
+        """
+        pairs = itertools.product(self.y.taps(nearest), self.x.taps(nearest))
+        return [(y_used & x_used, y, x, y_weight * x_weight) for (y_used, y, y_weight), (x_used, x, x_weight) in pairs]
 
 
 @functools.cache
@@ -125,7 +128,7 @@ def _slopes(corners: list[Lanes], sample: _Sample, motions: list[tuple[Lanes, La
 
 def _corner_reader(variant: CropVariant, crops: Any, sample: _Sample) -> Callable[[Lanes, int], list[Lanes]]:
     image = sample.image * crops.image_stride
-    starts = [image + y * crops.row_stride + x * crops.pixel_stride for y, x in sample.corners(variant.nearest)]
+    starts = [image + y * crops.row_stride + x * crops.pixel_stride for _, y, x, _ in sample.corners(variant.nearest)]
 
     def read(start: Lanes, channel: Lanes, count: int) -> Any:
         if variant.strided:
@@ -166,18 +169,15 @@ def _write_crop(target: Target, variant: CropVariant, crops: Any, sample: _Sampl
 
 
 def _write_taps(target: Target, variant: CropVariant, crops: Any, sample: _Sample, member: Lanes) -> None:
-    y, x, inside = sample.y, sample.x, sample.inside
-    pixels = [(sample.image * crops.height + y) * crops.width + x for y, x in sample.corners(variant.nearest)]
-    used = [inside, inside & x.is_between, inside & y.is_between, inside & y.is_between & x.is_between]
-    ids = (where(test, pixel, pixel.like(-1)).astype(variant.ids) for test, pixel in zip(used, pixels, strict=False))
-    crops.ids.store(sample.number * len(pixels), joined(*ids))
+    taps, first_row = sample.corners(variant.nearest), sample.image * crops.height
+    ids = (where(used, (first_row + y) * crops.width + x, x.like(-1)).astype(variant.ids) for used, y, x, _ in taps)
+    crops.ids.store(sample.number * len(taps), joined(*ids))
     if variant.directions:
         # Lane k holds an image that is 1 at corner k and 0 at the others.
         corners = [joined(*(target.constant(k == corner, FLOAT32, 1) for k in range(4))) for corner in range(4)]
         crops.out.store(sample.number * 4, _derivative(corners, sample, _motions(variant, crops, sample)))
     elif not variant.nearest:
-        weights = (wy * wx for wy in (1 - y.fraction, y.fraction) for wx in (1 - x.fraction, x.fraction))
-        crops.out.store(sample.number * 4, joined(*weights))
+        crops.out.store(sample.number * 4, joined(*(weight for *_, weight in taps)))
 
 
 def _write_box_terms(target: Target, variant: CropVariant, crops: Any, sample: _Sample, member: Lanes) -> None:

@@ -25,9 +25,11 @@ class Position(NamedTuple):
     def if_between(self, value: Lanes) -> Lanes:
         return where(self.is_between, value, value.like(0))
 
-    @property
-    def nearest(self) -> Lanes:
-        return where(self.fraction < 0.5, self.low, self.high)
+    def taps(self, nearest: bool) -> list[tuple[Lanes, Lanes, Lanes]]:
+        """For each pixel that it may read, return whether that gets a gradient, the pixel, and its weight."""
+        if nearest:
+            return [(self.inside, where(self.fraction < 0.5, self.low, self.high), self.fraction.like(1))]
+        return [(self.inside, self.low, 1 - self.fraction), (self.inside & self.is_between, self.high, self.fraction)]
 
 
 def spacing(first: Lanes, last: Lanes, pixels: Lanes, samples: Lanes) -> tuple[Lanes, Lanes]:

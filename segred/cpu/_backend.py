@@ -32,6 +32,7 @@ from segred.cpu import (
     _others,
     _row_dot,
     _scatter,
+    _spread,
     _stream,
     _survey,
     _unique,
@@ -117,7 +118,7 @@ class CpuBackend:
         return [_survey.survey(each) for each in ids]
 
     def screen(self, ids: Ids) -> None:
-        self._faulty |= _survey.survey(ids).first_fault is not None
+        self._faulty |= _survey.has_fault(ids)
 
     def saw_fault(self) -> bool:
         return self._faulty
@@ -142,6 +143,9 @@ class CpuBackend:
         sound = all(survey.first_fault is None for survey in self.survey(*grouping_rules(grouping, count)))
         return grouping if sound else grouping._replace(offsets=np.zeros_like(grouping.offsets))
 
+    def prefers_ids(self, row_bytes: int) -> bool:
+        return _scatter.is_narrow(row_bytes)
+
     def for_several_folds(self, ids: Ids) -> Grouping:
         return self.group(ids)
 
@@ -160,6 +164,10 @@ class CpuBackend:
         return out
 
     def _fold_unsorted(self, fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> None:
+        if _survey.looks_ascending(ids):
+            grouping, is_not = _group.find_boundaries(ids._replace(may_drop=True))
+            if not is_not:
+                return _fold.fold_groups(fold, terms, grouping, ending, out)
         if _scatter.suits(fold, terms):
             self._faulty |= _scatter.scatter(fold, terms, ids, ending, out)
             return
@@ -194,6 +202,14 @@ class CpuBackend:
         if out.size:
             _elementwise.apply_rule(rule, out, [self.contiguous(x, _handled(x.dtype), x.shape) for x in operands])
         return self.contiguous(out, dtype, shape)
+
+    def spread(self, crops: Crops, grads: Array, nearest: bool) -> Array | None:
+        if not _spread.suits(crops):
+            return None
+        rows = self.readable(grads.reshape(crops.samples, crops.depth))
+        out = self.zeros((crops.batch, crops.height, crops.width, crops.depth), FLOAT32)
+        crops = crops._replace(out=out, grads=rows, grad_stride=rows.strides[0] // rows.itemsize)
+        return out if _spread.spread(crops, nearest) else None
 
     def sample(self, job: str, crops: Crops, nearest: bool) -> None:
         self._faulty |= _crop.sample(job, crops, nearest)

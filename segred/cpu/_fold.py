@@ -40,13 +40,15 @@ def fold_groups(fold: Fold, terms: Terms, grouping: Grouping, ending: Ending, ou
     partials = np.empty(terms.panels * slots * blocks * lanes, fold.accumulator) if slots else None
     arrivals = np.zeros(terms.panels * slots, INT64) if slots else None
 
-    compiled = _fold_kernel(variant_for(fold, terms, lanes), grouping.offsets.dtype, grouping.order is not None)
+    compiled = _fold_kernel(
+        variant_for(fold, terms, lanes), grouping.offsets.dtype, grouping.order is not None, blocks == 1
+    )
     work = terms.panels * (terms.count + grouping.segments) * (terms.width * fold.data.itemsize + _WORK_PER_ROW)
     _threads.spread(compiled, work, terms, grouping, ending, out, stretch, blocks, slots, partials, arrivals)
 
 
 @functools.cache
-def _fold_kernel(variant: Variant, position: DType, permuted: bool) -> Function:
+def _fold_kernel(variant: Variant, position: DType, permuted: bool, one_block: bool) -> Function:
     ops, lanes, item_bytes = fold_toolkit(CPU, variant), variant.lanes, variant.fold.data.itemsize
     block_bytes, fold_levels = lanes * item_bytes, level_folder(variant)
     # The core itself looks far enough ahead for rows of a few bytes, if their indices come in order.
@@ -56,8 +58,9 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool) -> Function:
     weight_bytes = variant.fold.accumulator.itemsize if permuted and variant.weighting == PER_ROW else 0
     # One narrow total is a single chain of dependent operations. Four runs at once hide their latency.
     interleaves = lanes * variant.fold.accumulator.itemsize <= 16 and not prefetches
+    is_brief = one_block and not prefetches
 
-    @kernel((variant, permuted), offsets=position, order=position, arrivals=INT64)
+    @kernel((variant, permuted, one_block), offsets=position, order=position, arrivals=INT64)
     def fold(
         task: int,
         tasks: int,
@@ -79,6 +82,17 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool) -> Function:
             segment, start = _first_run(offsets, segments, low - panel * keys)
             stop_segment, stop = _first_run(offsets, segments, high - panel * keys)
             while segment < stop_segment or start < stop:
+                # Short segments of narrow rows cost less than the bookkeeping below, so they have a loop of their own.
+                while is_brief and segment < stop_segment:
+                    origin, end, total = int64(offsets[segment]), int64(offsets[segment + 1]), ops.identity()
+                    if end - origin > RUN:
+                        break
+                    for i in range(origin, end):
+                        total = ops.combine(total, ops.term(terms, panel, i, 0, 0))
+                    ops.finish(out, (panel * segments + segment) * lanes, total, end - origin, ending)
+                    segment, start = segment + 1, end
+                if segment == stop_segment and start >= stop:
+                    break
                 # This task has the segment's positions from start to end. A long segment may have others.
                 origin = int64(offsets[segment])
                 count = offsets[segment + 1] - origin

@@ -21,10 +21,10 @@ _PADDING = 16  # keeps the chunks' counters on different cache lines
 def find_boundaries(ids: Ids) -> tuple[Grouping, bool]:
     """Return the grouping of sorted ids, and whether any id broke its rule."""
     ends = np.zeros(ids.bound + 2, position_type(ids.count))
-    faulty = _threads.spread(_mark_ends_kernel(ids.values.dtype, ends.dtype), ids.count * _WORK_PER_ID // 2, ids, ends)
-    # An empty segment ends where the one before it did. This also keeps the offsets of garbage in order.
-    offsets = ends[:-1]
-    return Grouping(np.maximum.accumulate(offsets, out=offsets), None, ids.bound), faulty
+    compiled = _mark_ends_kernel(ids.values.dtype, ends.dtype)
+    faulty = _threads.spread(compiled, ids.count * _WORK_PER_ID // 2, ids, ends)
+    compiled(1, 1, ids, ends)
+    return Grouping(ends[:-1], None, ids.bound), faulty
 
 
 @functools.cache
@@ -33,6 +33,12 @@ def _mark_ends_kernel(id_type: DType, position: DType) -> Function:
     def mark_ends(task: int, tasks: int, ids: Ids, ends: Pointer) -> int:
         """Set ends[id + 1] to the position after the last of that id. Ids out of range count as -1 or the bound."""
         values, bound = ids.values, ids.bound
+        if task == tasks:
+            # After all shares: an empty segment ends where the one before did. This also keeps garbage in order.
+            end = ends[0]
+            for key in range(bound + 1):
+                ends[key] = end = ends[key] if ends[key] > end else end
+            return 0
         first, last = share(ids.count, task, tasks), share(ids.count, task + 1, tasks)
         if first == last:
             return 0
@@ -43,12 +49,18 @@ def _mark_ends_kernel(id_type: DType, position: DType) -> Function:
             faulty |= values[last] < values[last - 1]
         else:
             following = -2
-        previous = values[first]
+        # In a loop of its own, this check is vectorised.
+        disorder = False
+        for i in range(first + 1, last):
+            disorder |= values[i] < values[i - 1]
+        if disorder:
+            return True
+        if values[first] == values[last - 1]:
+            first = last - 1
         for i in range(first, last):
-            value = values[i]
-            faulty |= value < previous
-            previous = value
-            key = clamp(value, -1, bound)
+            key = int64(values[i])
+            if uint64(key) >= uint64(bound):
+                key = -1 if key < 0 else bound
             if key != following:
                 ends[key + 1] = i + 1
         return faulty

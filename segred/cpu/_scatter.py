@@ -1,74 +1,121 @@
 """Folds narrow rows with unsorted ids in input order, since sorting them would take longer than the fold.
 
-Each segment has a record of its running total and its count, side by side in one cache line. When the count shows
-that a run is full, the total moves to the segment's ladder: one running total for each further level of the tree.
+One thread counts the ids, and lists the rows at which a segment's run is full. Another follows close behind with a
+bare scatter loop, which it leaves only at those rows, to move the total to the segment's ladder: one running total
+for each further level of the tree.
 
-A panel takes one thread. Threads that each pick out their own segments' rows spend more on picking than they save.
+A panel has only one such thread. Threads that each pick out their own segments' rows spend more on picking than they
+save.
 """
 
 import functools
 from typing import NamedTuple
 
 import numpy as np
-from numba import int64, uint64
+from numba import int64, uint8, uint64
 
 from segred._codegen.binding import Function, name_variant
 from segred._codegen.toolkits import Variant, fold_toolkit, stretch_of, variant_for
-from segred._dtypes import UINT8, DType, position_type
-from segred._engine import RUN, Array, Ending, Fold, Ids, Pointer, Terms
+from segred._dtypes import INT64, UINT8, DType, position_type
+from segred._engine import RUN, UNSCALED, Array, Ending, Fold, Ids, Pointer, Terms
 from segred.cpu import _memory, _threads
-from segred.cpu._intrinsics import CACHE_LINE, CPU, advance, keep_subnormals, prefetch, restore_modes, share
+from segred.cpu._intrinsics import (
+    CACHE_LINE,
+    CPU,
+    add_and_fetch,
+    advance,
+    clamp,
+    keep_subnormals,
+    prefetch,
+    restore_modes,
+    share,
+)
 from segred.cpu._jit import kernel
 
-_WIDEST_BYTES = 32
-_IDS_AHEAD = 32
+_ANY_WIDTH_BYTES = 32
+_IDS_AHEAD = 24
+_IDS_PER_REPORT = 1 << 14
 _WORK_PER_ROW = 16
+_COUNTED, _LISTED, _FIRST_STOP = range(3)
+_KEY, _FULL_RUNS, _LADDER_FIELDS = range(3)
+
+assert RUN == 1 << 8, "a byte's overflow marks the end of a run"
 
 
 class _Scratch(NamedTuple):
-    """Each task's records and ladders, which serve its panels in turn."""
+    counts: Pointer  # of each segment's rows, modulo RUN
+    stops: Pointer  # how many ids are counted and how many stops listed, and then those stops
+    # The rest are each adding task's own, and serve its panels in turn.
+    totals: Pointer = None  # (tasks, segments, width), unless the result has their type
+    ladder_of: Pointer = None  # (tasks, segments): 0, or 1 + the number of its ladder
+    owners: Pointer = None  # (tasks, ladder_count, _LADDER_FIELDS)
+    ladders: Pointer = None  # (tasks, ladder_count, levels, width)
+    ladder_count: int = 0
+    levels: int = 1
 
-    totals: Pointer  # (tasks, records)
-    counts: Pointer  # the same records
-    ladder_of: Pointer  # (tasks, records), for segments that have filled a run
-    ladders: Pointer  # (tasks, ladder_count, levels, width)
-    records: int
-    ladder_count: int
-    levels: int
+
+def is_narrow(row_bytes: int) -> bool:
+    return row_bytes <= _ANY_WIDTH_BYTES or row_bytes == CACHE_LINE
 
 
 def suits(fold: Fold, terms: Terms) -> bool:
     # A segment of exactly one run passes through its ladder, so it meets the identity twice.
-    narrow = terms.width * fold.accumulator.itemsize <= _WIDEST_BYTES
+    narrow = is_narrow(terms.width * fold.accumulator.itemsize)
     return narrow and stretch_of(terms) == terms.width and fold.has_exact_identity
-
-
-def _record_bytes(fold: Fold, width: int, position: DType) -> int:
-    unit = max(fold.accumulator.itemsize, position.itemsize)
-    return -(-(width * fold.accumulator.itemsize + position.itemsize) // unit) * unit
 
 
 def scatter(fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> bool:
     """Fill `out`, and tell whether any id broke its rule."""
+    threads = _threads.thread_count(terms.panels * (ids.count + ids.bound) * _WORK_PER_ROW)
     position = position_type(ids.count)
-    record_bytes = _record_bytes(fold, terms.width, position)
-    tasks = min(terms.panels, _threads.thread_count(terms.panels * (ids.count + ids.bound) * _WORK_PER_ROW))
-    records, ladder_count, levels = ids.bound + CACHE_LINE // 4, min(ids.bound, ids.count // RUN), 1
-    while RUN ** (levels + 1) < ids.count:
-        levels += 1
-    table = _memory.empty((tasks * records * record_bytes,), UINT8)
-    ladder_of = np.empty(tasks * records, position) if ladder_count else None
-    ladders = np.empty(tasks * ladder_count * levels * terms.width, fold.accumulator) if ladder_count else None
-    scratch = _Scratch(table, table, ladder_of, ladders, records, ladder_count, levels)
+    adders, stops = min(terms.panels, threads), ids.count // RUN
+    scratch = _Scratch(np.zeros(ids.bound, UINT8), np.zeros(_FIRST_STOP + stops, INT64))
+    if fold.out != fold.accumulator:
+        scratch = scratch._replace(totals=_memory.empty((adders, ids.bound, terms.width), fold.accumulator))
+    if stops:
+        ladders, levels = min(ids.bound, stops), 1
+        while RUN ** (levels + 1) < ids.count:
+            levels += 1
+        scratch = scratch._replace(
+            ladder_of=np.zeros((adders, ids.bound), position),
+            owners=np.empty((adders, ladders, _LADDER_FIELDS), INT64),
+            ladders=np.empty((adders, ladders, levels, terms.width), fold.accumulator),
+            ladder_count=ladders,
+            levels=levels,
+        )
     compiled = _scatter_kernel(variant_for(fold, terms, terms.width), ids.values.dtype, position)
-    return _threads.run(compiled, tasks, tasks, terms, ids, ending, out, scratch)
+    try:
+        return _threads.run(compiled, adders + (threads > 1), threads, terms, ids, ending, out, scratch)
+    finally:
+        scratch.stops[_COUNTED] = ids.count  # after Ctrl-C, no thread may wait for a count that never began
+
+
+@CPU.function
+def _count(ids: Ids, counts: Pointer, stops: Pointer) -> bool:
+    values, bound, listed, faulty = ids.values, ids.bound, 0, False
+    for first in range(0, ids.count, _IDS_PER_REPORT):
+        stop, reported = clamp(first + _IDS_PER_REPORT, 0, ids.count), listed
+        for i in range(first, stop):
+            key = int64(values[i])
+            if uint64(key) >= uint64(bound):
+                faulty |= key >= 0
+                continue
+            count = uint8(counts[key] + 1)
+            counts[key] = count
+            if not count:
+                stops[_FIRST_STOP + listed], listed = i + 1, listed + 1
+        add_and_fetch(stops, _LISTED, listed - reported)
+        add_and_fetch(stops, _COUNTED, stop - first)
+    return faulty
 
 
 @functools.cache
 def _scatter_kernel(variant: Variant, id_type: DType, position: DType) -> Function:
-    ops, width = fold_toolkit(CPU, variant), variant.lanes
-    row_bytes, record_bytes = width * variant.fold.accumulator.itemsize, _record_bytes(variant.fold, width, position)
-    total_step, count_step = record_bytes // variant.fold.accumulator.itemsize, record_bytes // position.itemsize
+    fold, ops, width = variant.fold, fold_toolkit(CPU, variant), variant.lanes
+    row_bytes, in_place = width * fold.accumulator.itemsize, fold.out == fold.accumulator
+    is_final = in_place and fold.combine in ("add", "multiply")
+    # For narrower rows, the core itself looks far enough ahead.
+    prefetches = row_bytes > 8
 
     def push(ladders: Pointer, rung: int, index: int, value: Pointer) -> None:
         """Add term number `index` of a level. If that begins a new run, the old one climbs."""
@@ -82,60 +129,86 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType) -> Functi
     name_variant(push, variant)
     push = CPU.function(push)
 
-    @kernel(variant, values=id_type, counts=position, ladder_of=position)
+    @kernel(variant, values=id_type, stops=INT64, ladder_of=position, owners=INT64)
     def scatter_rows(
-        task: int, tasks: int, terms: Terms, ids: Ids, ending: Ending, out: Pointer, mine: _Scratch
+        task: int, tasks: int, terms: Terms, ids: Ids, ending: Ending, out: Pointer, scratch: _Scratch
     ) -> int:
-        modes = keep_subnormals()
-        first, values, bound, faulty = task * mine.records, ids.values, ids.bound, False
-        # A record ends with its count.
-        totals, counts = advance(mine.totals, first * record_bytes), advance(mine.counts, (first + 1) * count_step - 1)
-        ladder_of = advance(mine.ladder_of, first)
-        ladders = advance(mine.ladders, task * mine.ladder_count * mine.levels * row_bytes)
-        for panel in range(share(terms.panels, task, tasks), share(terms.panels, task + 1, tasks)):
+        # Tasks start in order, so the count is under way before any other waits for it.
+        faulty = _count(ids, scratch.counts, scratch.stops) if task == 0 else False
+        if task == 0 and tasks > 1:
+            return faulty
+        modes, adder, adders = keep_subnormals(), clamp(task - 1, 0, task), clamp(tasks - 1, 1, tasks)
+        values, bound, stops, last = ids.values, ids.bound, scratch.stops, ids.count - 1
+        ladder_of, owners = (
+            advance(scratch.ladder_of, adder * bound),
+            advance(scratch.owners, adder * scratch.ladder_count * _LADDER_FIELDS),
+        )
+        ladders = advance(scratch.ladders, adder * scratch.ladder_count * scratch.levels * row_bytes)
+        for panel in range(share(terms.panels, adder, adders), share(terms.panels, adder + 1, adders)):
+            totals = (
+                advance(out, panel * bound * row_bytes)
+                if in_place
+                else advance(scratch.totals, adder * bound * row_bytes)
+            )
             for segment in range(bound):
-                ops.store(totals, segment * total_step, ops.identity())
-                counts[segment * count_step] = 0
+                ops.store(totals, segment * width, ops.identity())
 
-            i, free_ladder, last_ahead = 0, 0, ids.count - _IDS_AHEAD
-            while i < ids.count:
-                # Rare events leave this loop, so that all it needs stays in registers.
-                key = count = 0
-                while i < ids.count:
-                    if i < last_ahead:
-                        prefetch(totals, values[i + _IDS_AHEAD] * record_bytes)
-                    key, i = int64(values[i]), i + 1
+            start = counted = listed = passed = used = 0
+            while start < ids.count:
+                if start == counted:
+                    counted = clamp(add_and_fetch(stops, _COUNTED, 0), 0, ids.count)
+                    listed = add_and_fetch(stops, _LISTED, 0)
+                full = stops[_FIRST_STOP + passed] if passed < listed else -1
+                stop = full if 0 <= full <= counted else counted
+                for i in range(start, stop):
+                    if prefetches:
+                        prefetch(totals, values[i + _IDS_AHEAD if i + _IDS_AHEAD < last else last] * row_bytes)
+                    key = int64(values[i])
                     if uint64(key) < uint64(bound):
-                        total = ops.combine(ops.load(totals, key * total_step), ops.term(terms, panel, i - 1, 0, 0))
-                        ops.store(totals, key * total_step, total)
-                        count = counts[key * count_step] + 1
-                        counts[key * count_step] = count
-                        if count % RUN == 0:
-                            break
-                    elif key >= 0:
-                        break
-                if key >= bound:
-                    faulty = True
-                elif key >= 0 and count % RUN == 0:
-                    if count == RUN:
-                        ladder_of[key], free_ladder = free_ladder, free_ladder + 1
-                    rung = ladder_of[key] * mine.levels * width
-                    push(ladders, rung, count // RUN - 1, ops.load(totals, key * total_step))
-                    ops.store(totals, key * total_step, ops.identity())
+                        ops.store(
+                            totals,
+                            key * width,
+                            ops.combine(ops.load(totals, key * width), ops.term(terms, panel, i, 0, 0)),
+                        )
+                start = stop
+                if stop == full:
+                    # The clamp matters only if another thread has changed the ids since they were counted.
+                    key, passed = clamp(values[stop - 1], 0, bound - 1), passed + 1
+                    if not ladder_of[key]:
+                        owners[used * _LADDER_FIELDS + _KEY], owners[used * _LADDER_FIELDS + _FULL_RUNS] = key, 0
+                        ladder_of[key] = used = used + 1
+                    ladder = ladder_of[key] - 1
+                    push(
+                        ladders,
+                        ladder * scratch.levels * width,
+                        owners[ladder * _LADDER_FIELDS + _FULL_RUNS],
+                        ops.load(totals, key * width),
+                    )
+                    owners[ladder * _LADDER_FIELDS + _FULL_RUNS] += 1
+                    ops.store(totals, key * width, ops.identity())
 
-            for segment in range(bound):
-                total, length = ops.load(totals, segment * total_step), int64(counts[segment * count_step])
-                if length >= RUN:
-                    rung = ladder_of[segment] * mine.levels * width
-                    level, pending = (length + RUN - 1) // RUN, length % RUN > 0
-                    while True:
-                        if pending:
-                            push(ladders, rung, level - 1, total)
-                        total = ops.load(ladders, rung)
-                        if level <= RUN:
-                            break
-                        rung, level, pending = rung + width, (level + RUN - 1) // RUN, True
-                ops.finish(out, (panel * bound + segment) * width, total, length, ending)
+            for ladder in range(used):
+                key, rung = owners[ladder * _LADDER_FIELDS + _KEY], ladder * scratch.levels * width
+                length = owners[ladder * _LADDER_FIELDS + _FULL_RUNS] * RUN + scratch.counts[key]
+                total, level, pending = ops.load(totals, key * width), (length + RUN - 1) // RUN, length % RUN > 0
+                while True:
+                    if pending:
+                        push(ladders, rung, level - 1, total)
+                    total = ops.load(ladders, rung)
+                    if level <= RUN:
+                        break
+                    rung, level, pending = rung + width, (level + RUN - 1) // RUN, True
+                ops.store(totals, key * width, total)
+            if not (is_final and ending.scaling == UNSCALED):
+                for segment in range(bound):
+                    length = int64(scratch.counts[segment])
+                    if used and ladder_of[segment]:
+                        length += owners[(ladder_of[segment] - 1) * _LADDER_FIELDS + _FULL_RUNS] * RUN
+                    ops.finish(
+                        out, (panel * bound + segment) * width, ops.load(totals, segment * width), length, ending
+                    )
+            for ladder in range(used):
+                ladder_of[owners[ladder * _LADDER_FIELDS + _KEY]] = 0
         restore_modes(modes)
         return faulty
 

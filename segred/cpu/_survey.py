@@ -1,7 +1,9 @@
 """Looks at the values of ids."""
 
-from segred._dtypes import LARGEST_INT
+from segred._dtypes import LARGEST_INT, unsigned
 from segred._engine import Ids, Survey
+
+_SAMPLE, _WORTH_GUESSING = 64, 1 << 16
 
 
 def survey(ids: Ids) -> Survey:
@@ -9,7 +11,7 @@ def survey(ids: Ids) -> Survey:
     if not ids.count:
         return Survey(0, -1, True, None)
     # The first few ids usually settle that they are not sorted.
-    ascending = not any((part[1:] < part[:-1]).any() for part in (values[:64], values))
+    ascending = not any((part[1:] < part[:-1]).any() for part in (values[:_SAMPLE], values))
     largest = int(values[-1] if ascending else values.max())
     negative = not ids.may_drop and (values[0] if ascending else values.min()) < 0
     first_fault = None
@@ -22,3 +24,18 @@ def survey(ids: Ids) -> Survey:
             faults[1:] |= values[1:] < values[:-1]
         first_fault = int(faults.argmax())
     return Survey(int(values[0]), min(max(largest, -1), LARGEST_INT - 1), ascending, first_fault)
+
+
+def has_fault(ids: Ids) -> bool:
+    if ids.may_drop or ids.ascending or ids.may_exceed or not ids.count:
+        return survey(ids).first_fault is not None
+    # Without their sign, negative ids are the largest.
+    return int(ids.values.view(unsigned(ids.values.dtype)).max()) >= min(ids.bound, 1 << (8 * ids.values.itemsize - 1))
+
+
+def looks_ascending(ids: Ids) -> bool:
+    """Guess from a sample, for ids that are many enough to repay it."""
+    if ids.count < _WORTH_GUESSING:
+        return False
+    values = ids.values.reshape(-1)
+    return not any((part[1:] < part[:-1]).any() for part in (values[:_SAMPLE], values[:: ids.count // _SAMPLE]))

@@ -158,6 +158,9 @@ class CudaBackend:
     def guarded(self, grouping: Grouping, count: int) -> Grouping:
         return _guard.guarded(self._queue, grouping, count)
 
+    def prefers_ids(self, row_bytes: int) -> bool:
+        return False
+
     def for_several_folds(self, ids: Ids) -> Ids | Grouping:
         return self.group(ids) if self.is_ordered else ids
 
@@ -180,6 +183,9 @@ class CudaBackend:
         out = self._queue.empty((terms.panels, terms.count, terms.width), dtype, keep)
         _gather.gather(self._queue, terms, out, self._report)
         return out
+
+    def spread(self, crops: Crops, grads: Array, nearest: bool) -> None:
+        return None
 
     def sample(self, job: str, crops: Crops, nearest: bool) -> None:
         _crop.sample(self._queue, job, crops, nearest, self._report)

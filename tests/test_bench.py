@@ -1,0 +1,71 @@
+"""The benchmarks run, and their reports say what was measured. No time is compared with a limit here."""
+
+import copy
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench import peers, report, runner, suites
+from bench.cases import Reduction
+
+ROOT = Path(__file__).parents[1]
+
+
+def bench(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "bench", *map(str, arguments)], cwd=ROOT, capture_output=True, text=True
+    )
+
+
+@pytest.fixture
+def only_numpy(monkeypatch):
+    monkeypatch.setattr(peers, "PEERS", {"cpu": {name: peers.PEERS["cpu"][name] for name in ("segred", "NumPy")}})
+
+
+def test_a_run_leaves_its_results_and_can_be_compared(device, tmp_path):
+    ran = bench(
+        "--device", device.name, "--quick", "--scale", 0.0005, "-k", "^Matmuls: .* 64, .*Zipf", "--output", tmp_path
+    )
+    assert ran.returncode == 0, ran.stderr
+    run = json.loads((tmp_path / "results.json").read_text())
+    assert run["hardware"] and run["versions"]["numba"]
+    assert [(len(each["values"]) > 1, each["failures"]) for each in run["results"]] == [(True, {})] * 2
+    assert "| adjoint matmul" in ran.stdout
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+    slower = copy.deepcopy(run)
+    slower["results"][0]["values"]["segred"] *= 2
+    (tmp_path / "slower.json").write_text(json.dumps(slower))
+    compared = bench("--compare", tmp_path / "results.json", tmp_path / "slower.json")
+    assert (compared.returncode, compared.stdout.count("REGRESSION")) == (1, 1)
+    assert report.compare(slower, run, 1.25)[1] == 0
+
+
+def test_a_peer_with_a_wrong_result_is_reported_and_not_timed(only_numpy, monkeypatch):
+    from bench.peers import with_numpy
+
+    right = with_numpy.reduction
+    monkeypatch.setattr(with_numpy, "reduction", lambda *args: lambda: right(*args)() * 1.01)
+    run = runner.run(runner.Settings(pattern="^Reductions: sum 10M x 1 into 1k", scale=0.001, rounds=1))
+    assert list(run["results"][0]["values"]) == ["segred"]
+    assert "Left out of sum 10M x 1 into 1k, uniform: NumPy" in "".join(report.tables(run))
+
+
+def test_cases_past_the_time_limit_are_named(only_numpy):
+    run = runner.run(runner.Settings(pattern="^Crops", scale=0.001, seconds=-1))
+    assert (run["results"], len(run["skipped"])) == ([], 6)
+
+
+def test_a_suite_works_as_asv_calls_it():
+    suite, params = suites.Memory(), ("cpu", Reduction(100_000, 16, 10_000), "segred")
+    suite.setup(*params)
+    assert 4 * 100_000 <= suite.track_scratch(*params) <= 16 * 100_000
+    with pytest.raises(NotImplementedError):
+        suites.Crops().setup("cpu", suites.Crops.params[1][0], "NumPy")
+
+
+def test_the_ratio_is_to_the_quickest_peer():
+    assert report.best_peer({"values": {"segred": 2.0, "JAX": 3.0, "SciPy": 8.0}}) == ("JAX", 1.5)
