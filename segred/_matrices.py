@@ -138,7 +138,7 @@ class COO(Matrix):
 
 @entry
 def keep_entries(arrays: Any, names: tuple[str, str, str], shape: tuple[int, ...], validate: bool) -> tuple[Any, ...]:
-    """Return the values, copied unless they are a framework's, and checked copies of the other two arrays beside them."""
+    """Return the values, copied unless they are a framework's, and checked copies of the other two arrays."""
     values = as_array(arrays[0], names[0], if_empty=INT64)
     sides = Side(names[1], arrays[1], shape[0], compressed=names[1] == "indptr"), Side(names[2], arrays[2], shape[1])
     rows, columns = entries_from(values, names[0], *sides, as_flag(validate, "validate"))[1:3]

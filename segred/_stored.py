@@ -42,7 +42,7 @@ class Entries(NamedTuple):
         return self._replace(rows=sides[0], columns=sides[1])
 
     def in_order(self, axis: int) -> Entries:
-        """Return the entries as an axis's kept sort has them, if the values cannot change. Stored order is then lost."""
+        """Return the entries as an axis's kept sort has them, if the values cannot change. This loses stored order."""
         by, other = (self.columns, self.rows) if axis else (self.rows, self.columns)
         if self.sorted_values is None or isinstance(self.values, Foreign) or by.partners is None:
             return self

@@ -181,3 +181,26 @@ def test_pinned_hashes(device, operation, dtype, weighted):
     data, ids, weights = pinned_input(operation, dtype, weighted)
     got = device.call(f"unsorted_segment_{operation}", data, ids, 41, **weights)
     assert hashlib.sha256(got.tobytes()).hexdigest()[:16] == PINNED[operation, dtype, weighted]
+
+
+@pytest.mark.parametrize("threads", ["1", "2", "5"])
+@pytest.mark.parametrize("shape", [(), (3,), (16,)], ids=str)
+def test_narrow_rows_counted_by_another_thread(rng, monkeypatch, threads, shape):
+    monkeypatch.setenv("SEGRED_NUM_THREADS", threads)
+    ids = ids_of_lengths([70_000, 256, 0, 65_536, 512, 257, 3, 20_000], rng) * 20_000
+    ids[::97] = -1
+    data = wild(rng, (3, len(ids), *shape))
+    for operation in ("sum", "mean"):
+        got = getattr(segred, f"unsorted_segment_{operation}")(data, ids, 140_001, axis=1)
+        assert_same_bits(got, np.stack([reduce(operation, panel, ids, 140_001) for panel in data]))
+
+
+@pytest.mark.parametrize("swapped", [None, 50_001])
+def test_ids_that_only_look_sorted(rng, swapped):
+    ids = ids_of_lengths([30_000, 0, 40_000, 30_000]) - 1
+    if swapped:
+        ids[swapped] = 0
+    data = wild(rng, len(ids))
+    assert_same_bits(segred.unsorted_segment_sum(data, ids, 3), reduce("sum", data, ids, 3))
+    with pytest.raises(IndexError, match=r"segment_ids\[70000\] is 2"):
+        segred.unsorted_segment_sum(data, ids, 2)

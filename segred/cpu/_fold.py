@@ -1,12 +1,13 @@
 """Folds grouped terms on the CPU, a block of columns at a time with its totals in vector registers."""
 
 import functools
+from typing import Any
 
 import numpy as np
 from numba import int64
 
 from segred._codegen import runs
-from segred._codegen.binding import Function
+from segred._codegen.binding import Function, name_variant
 from segred._codegen.toolkits import PER_ROW, Variant, fold_toolkit, stretch_of, variant_for
 from segred._dtypes import INT64, DType
 from segred._engine import RUN, Array, Ending, Fold, Grouping, Pointer, Terms
@@ -48,17 +49,48 @@ def fold_groups(fold: Fold, terms: Terms, grouping: Grouping, ending: Ending, ou
 
 
 @functools.cache
-def _fold_kernel(variant: Variant, position: DType, permuted: bool, one_block: bool) -> Function:
+def _run_folder(variant: Variant, permuted: bool) -> Function:
     ops, lanes, item_bytes = fold_toolkit(CPU, variant), variant.lanes, variant.fold.data.itemsize
-    block_bytes, fold_levels = lanes * item_bytes, level_folder(variant)
-    # The core itself looks far enough ahead for rows of a few bytes, if their indices come in order.
-    prefetches = permuted or block_bytes >= (32 if variant.is_indirect else CACHE_LINE)
+    block_bytes = lanes * item_bytes
+    prefetches = permuted or variant.is_indirect or block_bytes >= CACHE_LINE
+    rows_ahead = _ROWS_AHEAD if block_bytes > CACHE_LINE else 2 * _ROWS_AHEAD
     # Out of order, a term's index and its weight miss the cache as its row does.
     index_bytes = variant.indices.itemsize if permuted and variant.indices is not None else 0
     weight_bytes = variant.fold.accumulator.itemsize if permuted and variant.weighting == PER_ROW else 0
+
+    def fold_run(terms: Terms, order: Pointer, last: int, panel: int, start: int, stop: int, column: int) -> Any:
+        """Fold one block of the positions from `start` to `stop`, and ask for later ones as far as `last`."""
+        total, group = ops.identity(), ops.weight_group(terms, column)
+        lead = rows_ahead if stop + 3 * rows_ahead <= last else 0
+        for i in range(start, stop):
+            if prefetches:
+                ahead = i + lead
+                row = ops.unchecked_row(terms, order[ahead] if permuted else ahead)
+                byte = (panel * terms.panel_stride + row * terms.row_stride + column) * item_bytes
+                for line in range(0, block_bytes, CACHE_LINE):
+                    prefetch(terms.data, byte + line)
+                if lanes > 1:
+                    prefetch(terms.data, byte + block_bytes - 1)
+            if index_bytes or weight_bytes:
+                later = order[i + 3 * lead]
+                if index_bytes:
+                    prefetch(terms.indices, later * index_bytes)
+                if weight_bytes:
+                    prefetch(terms.weights, later * weight_bytes)
+            total = ops.combine(total, ops.term(terms, panel, order[i] if permuted else i, column, group))
+        return total
+
+    name_variant(fold_run, (variant, permuted))
+    folder: Function = CPU.function(fold_run)
+    return folder
+
+
+@functools.cache
+def _fold_kernel(variant: Variant, position: DType, permuted: bool, one_block: bool) -> Function:
+    ops, lanes = fold_toolkit(CPU, variant), variant.lanes
+    fold_run, fold_levels = _run_folder(variant, permuted), level_folder(variant)
     # One narrow total is a single chain of dependent operations. Four runs at once hide their latency.
-    interleaves = lanes * variant.fold.accumulator.itemsize <= 16 and not prefetches
-    is_brief = one_block and not prefetches
+    interleaves = lanes * variant.fold.accumulator.itemsize <= 16 and not permuted
 
     @kernel((variant, permuted, one_block), offsets=position, order=position, arrivals=INT64)
     def fold(
@@ -82,13 +114,12 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool, one_block: b
             segment, start = _first_run(offsets, segments, low - panel * keys)
             stop_segment, stop = _first_run(offsets, segments, high - panel * keys)
             while segment < stop_segment or start < stop:
-                # Short segments of narrow rows cost less than the bookkeeping below, so they have a loop of their own.
-                while is_brief and segment < stop_segment:
-                    origin, end, total = int64(offsets[segment]), int64(offsets[segment + 1]), ops.identity()
+                # A short segment of one block costs less than the bookkeeping below, so those have a loop of their own.
+                while one_block and segment < stop_segment:
+                    origin, end = int64(offsets[segment]), int64(offsets[segment + 1])
                     if end - origin > RUN:
                         break
-                    for i in range(origin, end):
-                        total = ops.combine(total, ops.term(terms, panel, i, 0, 0))
+                    total = fold_run(terms, order, last_position, panel, origin, end, 0)
                     ops.finish(out, (panel * segments + segment) * lanes, total, end - origin, ending)
                     segment, start = segment + 1, end
                 if segment == stop_segment and start >= stop:
@@ -125,24 +156,7 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool, one_block: b
                             ops.store(partials, base + 2 * blocks * lanes, third)
                             ops.store(partials, base + 3 * blocks * lanes, fourth)
                         else:
-                            for i in range(run, run_end):
-                                if prefetches:
-                                    ahead = i + _ROWS_AHEAD if i + _ROWS_AHEAD < last_position else last_position
-                                    row = ops.unchecked_row(terms, order[ahead] if permuted else ahead)
-                                    byte = (panel * terms.panel_stride + row * terms.row_stride + column) * item_bytes
-                                    for line in range(0, block_bytes, CACHE_LINE):
-                                        prefetch(terms.data, byte + line)
-                                    if lanes > 1:
-                                        prefetch(terms.data, byte + block_bytes - 1)
-                                if index_bytes or weight_bytes:
-                                    ahead = i + 3 * _ROWS_AHEAD
-                                    later = order[ahead if ahead < last_position else last_position]
-                                    if index_bytes:
-                                        prefetch(terms.indices, later * index_bytes)
-                                    if weight_bytes:
-                                        prefetch(terms.weights, later * weight_bytes)
-                                item = order[i] if permuted else i
-                                total = ops.combine(total, ops.term(terms, panel, item, column, group))
+                            total = fold_run(terms, order, last_position, panel, run, run_end, column)
                         if count <= RUN or closing:
                             ops.finish(out, out_row + column, total, count, ending)
                         else:

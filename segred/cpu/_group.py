@@ -10,7 +10,7 @@ from segred._codegen.binding import Function
 from segred._dtypes import DType, position_type
 from segred._engine import Array, Grouping, Ids, Pointer
 from segred.cpu import _threads
-from segred.cpu._intrinsics import clamp, share
+from segred.cpu._intrinsics import CPU, clamp, share
 from segred.cpu._jit import kernel
 
 _COUNT, _SCAN, _PLACE = range(3)
@@ -27,11 +27,20 @@ def find_boundaries(ids: Ids) -> tuple[Grouping, bool]:
     return Grouping(ends[:-1], None, ids.bound), faulty
 
 
+@CPU.function
+def _search(values: Pointer, low: int, high: int, key: int) -> int:
+    """Return the first position from `low` to `high` whose value is at least `key`."""
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if values[middle] < key else (low, middle)
+    return low
+
+
 @functools.cache
 def _mark_ends_kernel(id_type: DType, position: DType) -> Function:
     @kernel(values=id_type, ends=position)
     def mark_ends(task: int, tasks: int, ids: Ids, ends: Pointer) -> int:
-        """Set ends[id + 1] to the position after the last of that id. Ids out of range count as -1 or the bound."""
+        """Set ends[id + 1] to the position after the last of that id. Negative ids count as -1."""
         values, bound = ids.values, ids.bound
         if task == tasks:
             # After all shares: an empty segment ends where the one before did. This also keeps garbage in order.
@@ -48,21 +57,21 @@ def _mark_ends_kernel(id_type: DType, position: DType) -> Function:
             following = clamp(values[last], -1, bound)
             faulty |= values[last] < values[last - 1]
         else:
-            following = -2
+            following = bound
         # In a loop of its own, this check is vectorised.
         disorder = False
         for i in range(first + 1, last):
             disorder |= values[i] < values[i - 1]
         if disorder:
             return True
-        if values[first] == values[last - 1]:
-            first = last - 1
-        for i in range(first, last):
+        stop, start = _search(values, first, last, following), _search(values, first, last, 0)
+        if start > first and following != -1:
+            ends[0] = start
+        if start < stop and values[start] == values[stop - 1]:
+            start = stop - 1
+        for i in range(start, stop):
             key = int64(values[i])
-            if uint64(key) >= uint64(bound):
-                key = -1 if key < 0 else bound
-            if key != following:
-                ends[key + 1] = i + 1
+            ends[(key if uint64(key) < uint64(bound) else bound) + 1] = i + 1
         return faulty
 
     return mark_ends

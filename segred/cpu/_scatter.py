@@ -33,7 +33,8 @@ from segred.cpu._intrinsics import (
 from segred.cpu._jit import kernel
 
 _ANY_WIDTH_BYTES = 32
-_IDS_AHEAD = 24
+_CACHED_BYTES = 1 << 19
+_IDS_AHEAD = 32
 _IDS_PER_REPORT = 1 << 14
 _WORK_PER_ROW = 16
 _COUNTED, _LISTED, _FIRST_STOP = range(3)
@@ -83,7 +84,8 @@ def scatter(fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> b
             ladder_count=ladders,
             levels=levels,
         )
-    compiled = _scatter_kernel(variant_for(fold, terms, terms.width), ids.values.dtype, position)
+    misses_cache = ids.bound * terms.width * fold.accumulator.itemsize > _CACHED_BYTES
+    compiled = _scatter_kernel(variant_for(fold, terms, terms.width), ids.values.dtype, position, misses_cache)
     try:
         return _threads.run(compiled, adders + (threads > 1), threads, terms, ids, ending, out, scratch)
     finally:
@@ -110,12 +112,11 @@ def _count(ids: Ids, counts: Pointer, stops: Pointer) -> bool:
 
 
 @functools.cache
-def _scatter_kernel(variant: Variant, id_type: DType, position: DType) -> Function:
+def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetches: bool) -> Function:
     fold, ops, width = variant.fold, fold_toolkit(CPU, variant), variant.lanes
     row_bytes, in_place = width * fold.accumulator.itemsize, fold.out == fold.accumulator
     is_final = in_place and fold.combine in ("add", "multiply")
-    # For narrower rows, the core itself looks far enough ahead.
-    prefetches = row_bytes > 8
+    straddles_lines = CACHE_LINE % row_bytes > 0
 
     def push(ladders: Pointer, rung: int, index: int, value: Pointer) -> None:
         """Add term number `index` of a level. If that begins a new run, the old one climbs."""
@@ -129,7 +130,7 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType) -> Functi
     name_variant(push, variant)
     push = CPU.function(push)
 
-    @kernel(variant, values=id_type, stops=INT64, ladder_of=position, owners=INT64)
+    @kernel((variant, prefetches), values=id_type, stops=INT64, ladder_of=position, owners=INT64)
     def scatter_rows(
         task: int, tasks: int, terms: Terms, ids: Ids, ending: Ending, out: Pointer, scratch: _Scratch
     ) -> int:
@@ -138,7 +139,7 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType) -> Functi
         if task == 0 and tasks > 1:
             return faulty
         modes, adder, adders = keep_subnormals(), clamp(task - 1, 0, task), clamp(tasks - 1, 1, tasks)
-        values, bound, stops, last = ids.values, ids.bound, scratch.stops, ids.count - 1
+        values, bound, stops = ids.values, ids.bound, scratch.stops
         ladder_of, owners = (
             advance(scratch.ladder_of, adder * bound),
             advance(scratch.owners, adder * scratch.ladder_count * _LADDER_FIELDS),
@@ -159,10 +160,14 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType) -> Functi
                     counted = clamp(add_and_fetch(stops, _COUNTED, 0), 0, ids.count)
                     listed = add_and_fetch(stops, _LISTED, 0)
                 full = stops[_FIRST_STOP + passed] if passed < listed else -1
-                stop = full if 0 <= full <= counted else counted
+                stop = clamp(full if 0 <= full <= counted else counted, start, start + _IDS_PER_REPORT)
+                lead = _IDS_AHEAD if stop + _IDS_AHEAD <= ids.count else 0
                 for i in range(start, stop):
                     if prefetches:
-                        prefetch(totals, values[i + _IDS_AHEAD if i + _IDS_AHEAD < last else last] * row_bytes)
+                        byte = values[i + lead] * row_bytes
+                        prefetch(totals, byte)
+                        if straddles_lines:
+                            prefetch(totals, byte + row_bytes - 1)
                     key = int64(values[i])
                     if uint64(key) < uint64(bound):
                         ops.store(

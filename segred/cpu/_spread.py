@@ -32,7 +32,7 @@ def suits(crops: Crops) -> bool:
 
 
 def spread(crops: Crops, nearest: bool) -> bool:
-    """Add to `crops.out`, which holds zeros. Tell whether that is all: no box was bad, and no pixel had too many taps."""
+    """Add to `crops.out`, which holds zeros. Tell whether it did: no box was bad, and no pixel crowded."""
     counts, threads = (
         np.zeros(crops.batch * crops.height * crops.width, UINT8),
         _threads.thread_count(crops.samples * _WORK_PER_SAMPLE),
