@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import math
+import re
 import sys
 from pathlib import Path
 
@@ -11,19 +13,50 @@ from .peers import PEERS
 _QUICK_SCALE, _QUICK_ROUNDS = 0.02, 2
 
 
+def positive(text: str) -> float:
+    if not float(text) > 0:
+        raise ValueError(text)
+    return float(text)
+
+
+def expression(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None
+
+
+def saved_run(path: str) -> report.Run:
+    try:
+        run = json.loads(Path(path).read_text())
+        list(report.tables(run))
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise argparse.ArgumentTypeError(f"{path} is no file of results: {error!r}") from None
+    return run
+
+
 def parser() -> argparse.ArgumentParser:
     defaults, parser = runner.Settings(), argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--device", choices=list(PEERS), default=defaults.device)
     parser.add_argument(
-        "-k", "--filter", default="", metavar="REGEX", help="for 'Suite: case', such as 'Crops|x 64 .*Zipf'"
+        "-k",
+        "--filter",
+        type=expression,
+        default="",
+        metavar="REGEX",
+        help="for 'Suite: case', such as 'Crops|x 64 .*Zipf'",
     )
     parser.add_argument("--quick", action="store_true", help="small inputs and few rounds, to see that all runs")
-    parser.add_argument("--scale", type=float, help="multiplies every size")
-    parser.add_argument("--rounds", type=int, help=f"turns for each contestant (default {defaults.rounds})")
+    parser.add_argument("--scale", type=positive, help="multiplies every size")
+    parser.add_argument("--rounds", type=positive, help=f"turns for each contestant (default {defaults.rounds})")
     parser.add_argument("--seconds", type=float, default=defaults.seconds, help="start no case after this long")
     parser.add_argument("--output", type=Path, default=Path("bench-results"), metavar="FOLDER")
-    parser.add_argument("--show", type=Path, metavar="JSON", help="write an earlier run's tables and chart instead")
-    parser.add_argument("--compare", type=Path, nargs=2, metavar=("OLD", "NEW"), help="exit with 1 on a regression")
+    parser.add_argument(
+        "--show", type=saved_run, metavar="JSON", help="write an earlier run's tables and chart instead"
+    )
+    parser.add_argument(
+        "--compare", type=saved_run, nargs=2, metavar=("OLD", "NEW"), help="exit with 1 on a regression"
+    )
     parser.add_argument("--threshold", type=float, default=1.25, help="the ratio that counts as a regression")
     return parser
 
@@ -31,21 +64,22 @@ def parser() -> argparse.ArgumentParser:
 def main() -> int:
     arguments, defaults = parser().parse_args(), runner.Settings()
     if arguments.compare:
-        old, new = (json.loads(path.read_text()) for path in arguments.compare)
+        old, new = arguments.compare
         table, regressions = report.compare(old, new, arguments.threshold)
         print(f"{table}\n\n{regressions} regressions")
         return int(regressions > 0)
     scale = arguments.scale or (_QUICK_SCALE if arguments.quick else defaults.scale)
     rounds = arguments.rounds or (_QUICK_ROUNDS if arguments.quick else defaults.rounds)
-    settings = runner.Settings(arguments.device, arguments.filter, scale, rounds, arguments.seconds)
+    settings = runner.Settings(arguments.device, arguments.filter, scale, math.ceil(rounds), arguments.seconds)
     arguments.output.mkdir(parents=True, exist_ok=True)
-    run = json.loads(arguments.show.read_text()) if arguments.show else runner.run(settings)
+    run = arguments.show or runner.run(settings)
+    if not arguments.show:
+        (arguments.output / "results.json").write_text(json.dumps(run, indent=1) + "\n")
     text = "\n\n".join(report.tables(run)) + "\n"
-    (arguments.output / "results.json").write_text(json.dumps(run, indent=1) + "\n")
     (arguments.output / "results.md").write_text(text, encoding="utf-8")
     print(text)
     chart.draw(run, arguments.output / "chart.png")
-    return 0
+    return int(bool(run["errors"]) or not run["results"])
 
 
 if __name__ == "__main__":

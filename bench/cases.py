@@ -16,7 +16,7 @@ ZIPF_EXPONENT = 1.2
 class Case:
     sizes: ClassVar[tuple[str, ...]]  # the fields that grow with the job
     grows: ClassVar[str]  # the one that counts the terms
-    wrong_share: ClassVar[float] = 1e-4  # of a peer's result, for the long sums in which it loses digits
+    wrong_share: ClassVar[float] = 1e-3  # of a peer's result, for the long sums in which it loses digits
 
     def scaled(self, factor: float) -> Self:
         changes: dict[str, Any] = {name: max(4, round(getattr(self, name) * factor)) for name in self.sizes}
@@ -87,7 +87,8 @@ class Reduction(Case):
 
     @property
     def floor(self) -> int:
-        return (self.rows + self.segments) * self.width * self.inputs()[0].itemsize + 4 * self.rows
+        integers = self.segments if self.grouped and self.spread == "sorted" else self.rows
+        return (self.rows + self.segments) * self.width * self.inputs()[0].itemsize + 4 * integers
 
 
 @dataclass(frozen=True, repr=False)

@@ -20,7 +20,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("bench-results"), metavar="FOLDER")
     parser.add_argument("--limit", type=float, default=570, metavar="SECONDS")
     parser.add_argument(
-        "--tests", default="cuda or gpu or cupy or lending", metavar="EXPRESSION", help="as for pytest -k"
+        "--tests", default="(cuda or gpu) and not test_bench", metavar="EXPRESSION", help="as for pytest -k"
     )
     arguments, others = parser.parse_known_args()
     output, root, start = arguments.output.resolve(), Path(__file__).parents[1], time.monotonic()

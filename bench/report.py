@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .peers import OURS
+from .peers import OURS, PEERS
 
 Run = dict[str, Any]
 Result = dict[str, Any]
@@ -28,18 +28,20 @@ def tables(run: Run) -> Iterator[str]:
     for suite, results in itertools.groupby(run["results"], lambda result: result["suite"]):
         yield f"### {suite}"
         yield _table(_ROWS.get(suite, _race_rows)(list(results), run))
-    large = [
-        each for each in run["results"] if best_peer(each) and not any(name in each["case"] for name in _NOT_FLOAT32)
-    ]
-    if ratios := {each["case"]: peer[1] for each in large if (peer := best_peer(each))}:
-        worst = min(ratios, key=ratios.__getitem__)
-        yield (
-            f"Over {len(ratios)} float32 cases, the geometric mean of the ratio is "
-            f"{statistics.geometric_mean(ratios.values()):.2f}. The lowest is {ratios[worst]:.2f}: {worst}."
-        )
+    ratios = {each["case"]: peer[1] for each in run["results"] if (peer := best_peer(each))}
+    ratios = {case: ratio for case, ratio in ratios.items() if not any(name in case for name in _NOT_FLOAT32)}
+    # No peer has the sort that a Segments holds, so those cases count apart.
+    for grouped, kind in ((False, "float32 cases"), (True, "more with a Segments")):
+        if some := {case: ratio for case, ratio in ratios.items() if ("Segments" in case) == grouped}:
+            worst, mean = min(some, key=some.__getitem__), statistics.geometric_mean(some.values())
+            yield f"Over {len(some)} {kind}: geometric mean {mean:.2f}, lowest {some[worst]:.2f} ({worst})."
+    took_part = {name for result in run["results"] for name in result["values"]}
+    if ratios and (absent := [name for name in PEERS[run["device"]] if name not in took_part]):
+        yield f"These peers were missing, or had none of these operations: {', '.join(absent)}."
     for result in run["results"]:
         yield from (f"Left out of {result['case']}: {name}, since {why}." for name, why in result["failures"].items())
     yield from (f"Not run, for lack of time: {name}." for name in run["skipped"])
+    yield from (f"Failed: {error}" for error in run["errors"])
 
 
 def _race_rows(results: list[Result], run: Run) -> Iterator[dict[str, str]]:
@@ -120,7 +122,8 @@ def compare(old: Run, new: Run, threshold: float) -> tuple[str, int]:
         }
         for name, change in changes.items()
     )
-    return _table(rows), sum(change > threshold for change in changes.values())
+    gone = "".join(f"\n\nMissing from the new run: {name}." for name in before if name not in after)
+    return _table(rows) + gone, sum(change > threshold for change in changes.values())
 
 
 def _figures(run: Run) -> dict[str, float]:

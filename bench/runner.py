@@ -1,11 +1,14 @@
 """Runs the asv classes in this process, with a case's contestants taking turns."""
 
+import contextlib
 import functools
 import importlib.metadata
+import itertools
 import platform
 import re
 import statistics
 import time
+import traceback
 import tracemalloc
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -15,7 +18,7 @@ from tqdm import tqdm
 
 import segred
 
-from . import suites
+from . import catalogue, peers, suites
 from .cases import Case
 from .clocks import CLOCKS, copy_bandwidth
 from .peers import OURS
@@ -24,6 +27,7 @@ _LIBRARIES = re.compile(r"segred|numba.*|numpy.*|scipy|torch|jax|tensorflow.*|cu
 _COPIED_BYTES = 1 << 29
 _HOPELESS = 4  # a peer this many times slower than the best one needs no exact figure
 _TINY_BATCH = 200
+_PROBE, _LONGEST_CALL = 500, 3  # a divisor of the size, and seconds
 
 
 class Settings(NamedTuple):
@@ -36,17 +40,23 @@ class Settings(NamedTuple):
 
 def run(settings: Settings) -> dict[str, Any]:
     start, jobs = time.monotonic(), list(_jobs(settings))
+    if settings.device == "cuda" and not segred.cuda.is_available():
+        raise SystemExit("there is no GPU that segred can use; segred.cuda.to_device([0]) says why")
     if not jobs:
         raise SystemExit(f"no benchmark matches {settings.pattern!r}")
     bandwidth = copy_bandwidth(settings.device, max(1 << 20, int(_COPIED_BYTES * settings.scale)))
-    results: list[dict[str, Any]] = []
-    skipped = []
-    for suite, case in (progress := tqdm(jobs, unit="case")):
-        progress.set_postfix_str(repr(case))
-        if time.monotonic() - start > settings.seconds:
-            skipped.append(f"{suite.__name__}: {case}")
-        else:
-            results += _measure(suite, case, settings)
+    measured: dict[int, list[dict[str, Any]]] = {}
+    errors = []
+    # One case of each family goes first, in case the time runs out. Ctrl-C keeps what there is.
+    progress = tqdm(sorted(range(len(jobs)), key=lambda i: jobs[i][1] not in catalogue.CHARTED), unit="case")
+    with contextlib.suppress(KeyboardInterrupt):
+        for i in itertools.takewhile(lambda i: time.monotonic() - start <= settings.seconds, progress):
+            progress.set_postfix_str(_name(*jobs[i]))
+            try:
+                measured[i] = list(_measure(jobs[i][0], jobs[i][1], settings))
+            except Exception:
+                measured[i] = []
+                errors.append(f"{_name(*jobs[i])}\n{traceback.format_exc()}")
     versions = {
         each.name: each.version
         for each in importlib.metadata.distributions()
@@ -59,15 +69,20 @@ def run(settings: Settings) -> dict[str, Any]:
         "scale": settings.scale,
         "rounds": settings.rounds,
         "copy_bandwidth": bandwidth,
-        "results": results,
-        "skipped": skipped,
+        "results": [result for i in sorted(measured) for result in measured[i]],
+        "skipped": [_name(*job) for i, job in enumerate(jobs) if i not in measured],
+        "errors": errors,
     }
 
 
+def _name(suite: Any, case: Case) -> str:
+    return f"{suite.__name__}: {case}"
+
+
 def _jobs(settings: Settings) -> Iterator[tuple[Any, Case]]:
-    for name, suite in vars(suites).items():
+    for suite in vars(suites).values():
         if hasattr(suite, "params") and settings.device in suite.params[0]:
-            yield from ((suite, case) for case in suite.params[1] if re.search(settings.pattern, f"{name}: {case}"))
+            yield from ((suite, case) for case in suite.params[1] if re.search(settings.pattern, _name(suite, case)))
 
 
 def _measure(suite: Any, named: Case, settings: Settings) -> Iterator[dict[str, Any]]:
@@ -76,6 +91,7 @@ def _measure(suite: Any, named: Case, settings: Settings) -> Iterator[dict[str, 
     entrants, failures = {}, {}
     for name in suite.params[2]:
         try:
+            _require_speed(case, device, name)
             (benchmark := suite()).setup(device, case, name)
             entrants[name] = benchmark
         except NotImplementedError:
@@ -105,18 +121,29 @@ def _measure(suite: Any, named: Case, settings: Settings) -> Iterator[dict[str, 
         getattr(each, "teardown", lambda *params: None)(device, case, name)
 
 
+def _require_speed(case: Case, device: str, name: str) -> None:
+    """Try a peer's deterministic mode on a small input first. It may loop over the rows, and take minutes."""
+    peer = peers.PEERS[device].get(name)
+    if name != OURS and peer and peer.deterministic:
+        call = peers.prepare(case.scaled(1 / _PROBE), device, name)
+        call()
+        if (seconds := _PROBE * CLOCKS[device]().time(call)) > _LONGEST_CALL:
+            raise TimeoutError(f"a call would take about {seconds:.0f} s")
+
+
 def _disagreements(case: Case, calls: dict[str, Callable[[], Any]]) -> dict[str, str]:
     """Check each peer's result against segred's. One that is wrong is reported, and not timed."""
     found, ours = {}, segred.to_numpy(calls[OURS]())
     wanted = ours.astype(np.float32)
-    typical = np.abs(wanted[np.abs(wanted) < 1e30]).max(initial=0)  # an empty max is the lowest value
+    # An empty segment holds 0, or for a max the lowest value. Agreeing on those proves little.
+    is_used = (wanted != 0) & (np.abs(wanted) < 1e30)
+    typical = np.median(np.abs(wanted[is_used])) if is_used.any() else 0
+    allowed = (0.05 if ours.itemsize == 2 else 1e-3) * (np.abs(wanted) + typical)
     for name in calls.keys() - {OURS}:
         theirs = segred.to_numpy(calls[name]()).astype(np.float32)
-        close = (
-            theirs.shape == wanted.shape and np.abs(theirs - wanted) <= (0.05 if ours.itemsize == 2 else 1e-3) * typical
-        )
-        if (wrong := 1 - np.mean(close)) > case.wrong_share:
-            found[name] = f"{wrong:.2%} of its result differs from segred's"
+        close = np.abs(theirs - wanted) <= allowed if theirs.shape == wanted.shape else np.zeros_like(is_used)
+        if (wrong := int(np.sum(~close)) / max(1, int(np.sum(is_used)))) > case.wrong_share:
+            found[name] = f"{min(wrong, 1):.1%} of its result differs from segred's"
     return found
 
 

@@ -12,6 +12,7 @@ from segred._library import Foreign, Library
 from segred._primitives.calls import Call, Operand, Setting, arrays_of, map_arrays
 from segred._primitives.checks import Checks
 from segred._primitives.index import Index
+from segred._primitives.pointwise import Map
 
 
 def leading(arrays: Sequence[Operand]) -> Foreign | None:
@@ -75,6 +76,10 @@ def with_known_bound(call: Any) -> Any:
     index = by._replace(ids=natively(by.ids, by.name))
     with backend_for({by.name: index.ids}) as backend:
         return call._replace(by=by._replace(bound=Checks(backend, index).resolved[0].bound, validate=False))
+
+
+def copied(array: Operand) -> Operand:
+    return apply(Map("copy", array, None, array.shape, native(array.dtype)))
 
 
 def is_inert(array: Operand) -> bool:

@@ -10,13 +10,12 @@ import numpy as np
 from segred._arguments import as_shape
 from segred._arrays import as_array, device_name, exported, library_of, to_numpy
 from segred._determinism import as_flag
-from segred._dispatch import apply, apply_all, placed_like
-from segred._dtypes import INT64, DType, native
+from segred._dispatch import apply_all, copied, placed_like
+from segred._dtypes import INT64, DType
 from segred._entry import entry
 from segred._frozen import Frozen
 from segred._library import Foreign
 from segred._primitives.index import Index
-from segred._primitives.pointwise import Map
 from segred._primitives.structure import Keep
 from segred._stored import Entries, Side, entries_from
 
@@ -51,7 +50,10 @@ class Matrix(Frozen):
     @property
     def values(self) -> Any:
         """The stored values. For a matrix that is a gradient, the gradient of each."""
-        return self._values
+        if self._sorted_values is None or library_of(self._values) or isinstance(self._values, np.ndarray):
+            return self._values
+        # A device array cannot be made read-only, and a change would not reach the sorted copies.
+        return exported(copied(as_array(self._values, "values")))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -144,7 +146,7 @@ def keep_entries(arrays: Any, names: tuple[str, str, str], shape: tuple[int, ...
     rows, columns = entries_from(values, names[0], *sides, as_flag(validate, "validate"))[1:3]
     kept = (placed_like(each, values) for each in apply_all(Keep((rows, columns))))
     if not isinstance(values, Foreign):
-        values = apply(Map("copy", values, None, values.shape, native(values.dtype)))
+        values = copied(values)
     if isinstance(values, np.ndarray):
         values.flags.writeable = False
     return tuple(map(exported, (values, *kept)))

@@ -5,9 +5,9 @@ from typing import Any
 
 from segred._arguments import require_factor_type
 from segred._arrays import as_array, exported
-from segred._dispatch import apply, placed_like
+from segred._dispatch import apply, copied, placed_like
 from segred._dtypes import is_integral, native
-from segred._frameworks.tape import Tape, copied, zeros_like
+from segred._frameworks.tape import Tape, zeros_like
 from segred._frameworks.traced import Traced
 from segred._primitives.calls import Operand
 from segred._primitives.pointwise import Map

@@ -45,7 +45,7 @@ def test_a_run_leaves_its_results_and_can_be_compared(device, tmp_path):
 
 
 def test_a_peer_with_a_wrong_result_is_reported_and_not_timed(only_numpy, monkeypatch):
-    from bench.peers import with_numpy
+    from bench.libraries import with_numpy
 
     right = with_numpy.reduction
     monkeypatch.setattr(with_numpy, "reduction", lambda *args: lambda: right(*args)() * 1.01)
@@ -60,7 +60,7 @@ def test_cases_past_the_time_limit_are_named(only_numpy):
 
 
 def test_a_suite_works_as_asv_calls_it():
-    suite, params = suites.Memory(), ("cpu", Reduction(100_000, 16, 10_000), "segred")
+    suite, params = suites.Memory(), ("cpu", Reduction(100_000, 20, 10_000), "segred")
     suite.setup(*params)
     assert 4 * 100_000 <= suite.track_scratch(*params) <= 16 * 100_000
     with pytest.raises(NotImplementedError):
@@ -69,3 +69,19 @@ def test_a_suite_works_as_asv_calls_it():
 
 def test_the_ratio_is_to_the_quickest_peer():
     assert report.best_peer({"values": {"segred": 2.0, "JAX": 3.0, "SciPy": 8.0}}) == ("JAX", 1.5)
+
+
+@pytest.mark.cuda
+def test_the_gpu_runners_command(tmp_path):
+    options = "--output", tmp_path, "--tests", "test_results_are_numba_arrays", "--scale", 0.0002, "--rounds", 1
+    command = [
+        sys.executable,
+        "-m",
+        "bench.gpu_runner",
+        *map(str, options),
+        "-k",
+        "^Reductions: sum 1M x 64 .*k, sorted$",
+    ]
+    assert subprocess.run(command, cwd=ROOT).returncode == 0
+    assert "1 passed" in (tmp_path / "tests.log").read_text()
+    assert "segred, atomic" in json.loads((tmp_path / "results.json").read_text())["results"][0]["values"]

@@ -11,7 +11,7 @@ import numpy as np
 from segred import _gradients
 from segred._arrays import exported, is_on_gpu
 from segred._determinism import resolve_setting
-from segred._dispatch import apply, apply_all, placed_like, settle
+from segred._dispatch import apply, apply_all, copied, placed_like, settle
 from segred._dtypes import is_integral, native
 from segred._engine import Array, Shape
 from segred._frameworks.traced import Traced, refuse
@@ -127,10 +127,6 @@ class Tape(Library):
         outputs = [Traced(self, result, next(self._numbers)) for result in results]
         self._nodes.append(_Node([each._number for each in inputs], [each._number for each in outputs], pull))
         return outputs
-
-
-def copied(array: Operand) -> Operand:
-    return apply(Map("copy", array, None, array.shape, native(array.dtype)))
 
 
 def zeros_like(array: Operand) -> Operand:

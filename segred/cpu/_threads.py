@@ -78,7 +78,9 @@ def run(kernel: Callable[..., int], tasks: int, threads: int, *arguments: object
 
     try:
         _pool().offer(work, min(threads, tasks) - 1)
-        work()
+        # Here an error leaves at once, since a later task may be waiting for this one.
+        for task in unclaimed:
+            outcomes.put(kernel(task, tasks, *arguments))
         results = [outcomes.get() for _ in range(tasks)]
     finally:
         # After Ctrl-C, helpers finish the task in hand and no more. They hold the arrays until then.

@@ -9,7 +9,7 @@ import numpy as np
 import segred
 
 from ..cases import Bags, Case, Crop, Matmul, Reduction, Training
-from . import Peer
+from ..peers import Peer
 
 
 def _placed(case: Case, peer: Peer) -> list[Any]:

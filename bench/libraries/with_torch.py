@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from ..cases import Bags, Matmul, Reduction, Training
-from . import Peer
+from ..peers import Peer
+
+torch.utils.deterministic.fill_uninitialized_memory = False
 
 
 def _tensor(array: Any, peer: Peer) -> torch.Tensor:
@@ -36,12 +38,18 @@ def _scatter(operation: str, data: torch.Tensor, ids: torch.Tensor, segments: in
         lowest = data.new_full(shape, torch.finfo(data.dtype).min)
         return lowest.scatter_reduce_(0, ids.view(column).expand_as(data), data, "amax")
     total = data.new_zeros(shape).index_add_(0, ids, data)
-    return total / torch.bincount(ids, minlength=segments).clamp(min=1).view(column) if operation == "mean" else total
+    if operation == "sum":
+        return total
+    return total / data.new_zeros(segments).index_add_(0, ids, data.new_ones(len(ids))).clamp(min=1).view(column)
 
 
 def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
     data, ids = (_tensor(each, peer) for each in case.inputs())
-    ids = ids.long()
+    if case.spread == "sorted" and peer.deterministic:
+        offsets = torch.searchsorted(ids, torch.arange(case.segments + 1, dtype=ids.dtype, device=ids.device))
+        return lambda: torch.segment_reduce(data, case.operation, offsets=offsets, unsafe=True, initial=0)
+    # The CPU's quick path, and scatter_reduce, take only int64.
+    ids = ids.long() if peer.device == "cpu" or case.operation == "max" else ids
     return _in_mode(lambda: _scatter(case.operation, data, ids, case.segments), peer)
 
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from ..cases import Bags, Case, Reduction, Training
-from . import Peer
+from ..peers import Peer
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the other contestants need the GPU's memory too
+_DETERMINISM_FLAGS = "xla_gpu_deterministic_ops", "xla_gpu_enable_scatter_determinism_expander"
 
 
 def _compiled(function: Callable[..., Any], case: Case, peer: Peer) -> Callable[[], Any]:
@@ -18,7 +19,7 @@ def _compiled(function: Callable[..., Any], case: Case, peer: Peer) -> Callable[
         raise NotImplementedError("JAX has no GPU")
     with jax.enable_x64(case.inputs()[0].itemsize == 8):
         arguments = jax.device_put(case.inputs(), jax.devices(peer.device)[0])
-        options = {"xla_gpu_deterministic_ops": True} if peer.deterministic else None
+        options = dict.fromkeys(_DETERMINISM_FLAGS, True) if peer.deterministic else None
         compiled = jax.jit(function).lower(*arguments).compile(options)
 
     def call() -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy_groupies.aggregate_numba import aggregate
 
 from ..cases import Reduction
-from . import Peer
+from ..peers import Peer
 
 
 def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:

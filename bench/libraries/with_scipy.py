@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from ..cases import Bags, Matmul, Reduction
-from . import Peer
+from ..peers import Peer
 
 
 def _product(a: Any, b: Any, peer: Peer) -> Callable[[], Any]:
@@ -16,7 +16,7 @@ def _product(a: Any, b: Any, peer: Peer) -> Callable[[], Any]:
         import cupyx.scipy.sparse
 
         arrays = tuple(map(cupy.asarray, (a.data, a.indices, a.indptr)))
-        a, b = getattr(cupyx.scipy.sparse, f"{a.format}_matrix")(arrays, a.shape), cupy.asarray(b)
+        a, b = getattr(cupyx.scipy.sparse, f"{a.format}_matrix")(arrays, a.shape), cupy.asarray(b, order="F")
     return lambda: a @ b
 
 
@@ -24,10 +24,12 @@ def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
     data, ids = case.inputs()
     if case.operation != "sum" or data.itemsize == 2:
         raise NotImplementedError("this is no product of SciPy's")
-    # As CSC, the ids are the matrix. Only where segred has them grouped does SciPy get that too.
+    # As CSC, the ids are the matrix. Where CSR is quicker and the ids are in order already, it gets that.
     arrays = np.ones(case.rows, data.dtype), ids, np.arange(case.rows + 1, dtype=ids.dtype)
     a = scipy.sparse.csc_array(arrays, (case.segments, case.rows))
-    return _product(a.tocsr() if case.grouped and (peer.device == "cuda" or case.spread == "sorted") else a, data, peer)
+    is_sorted = case.spread == "sorted"
+    by_rows = (case.grouped or is_sorted) if peer.device == "cuda" else (case.grouped and is_sorted)
+    return _product(a.tocsr() if by_rows else a, data, peer)
 
 
 def bags(case: Bags, peer: Peer) -> Callable[[], Any]:

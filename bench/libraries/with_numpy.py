@@ -1,4 +1,4 @@
-"""NumPy: reduceat for sorted ids, and for scalars the quicker of its scatters."""
+"""NumPy: reduceat for sorted ids, and ufunc.at for unsorted scalars."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..cases import Reduction
-from . import Peer
+from ..peers import Peer
 
 
 def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:

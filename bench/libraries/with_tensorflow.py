@@ -1,4 +1,4 @@
-"""TensorFlow's raw operations on the CPU, in their default mode."""
+"""TensorFlow's own kernels on the CPU, in their default mode. With XLA it would be JAX again."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,18 +7,23 @@ import numpy as np
 import tensorflow as tf
 
 from ..cases import Bags, Crop, Matmul, Reduction
-from . import Peer
+from ..peers import Peer
 
 tf.config.set_visible_devices([], "GPU")
 
 
 def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
     data, ids = map(tf.constant, case.inputs())
-    if case.spread == "sorted":
-        function = getattr(tf.math, f"segment_{case.operation}")
-        missing = [[0, case.segments - 1 - int(ids[-1])], *[[0, 0]] * len(case.row_shape)]
-        return lambda: tf.pad(function(data, ids), missing) if missing[0][1] else function(data, ids)
-    return lambda: getattr(tf.math, f"unsorted_segment_{case.operation}")(data, ids, case.segments)
+    missing = [[0, case.segments - 1 - int(ids[-1])], *[[0, 0]] * len(case.row_shape)]
+
+    @tf.function(autograph=False)
+    def reduce(data: Any, ids: Any) -> Any:
+        if case.spread != "sorted":
+            return getattr(tf.math, f"unsorted_segment_{case.operation}")(data, ids, case.segments)
+        out = getattr(tf.math, f"segment_{case.operation}")(data, ids)
+        return tf.pad(out, missing) if missing[0][1] else out
+
+    return lambda: reduce(data, ids)
 
 
 def bags(case: Bags, peer: Peer) -> Callable[[], Any]:

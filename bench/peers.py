@@ -1,11 +1,14 @@
-"""The contestants. Each module prepares a case in its library's best way: compiled, with inputs already converted."""
+"""The contestants. A module in libraries/ prepares a case in its best way: compiled, with inputs already converted.
+
+That folder has no __init__.py, so that asv does not import libraries that may be missing.
+"""
 
 import importlib
 import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..cases import Case
+from .cases import Case
 
 OURS = "segred"
 
@@ -44,7 +47,9 @@ def prepare(case: Case, device: str, name: str) -> Callable[[], Any]:
     peer = PEERS[device].get(name)
     if peer is None or not importlib.util.find_spec(peer.needs):
         raise NotImplementedError(f"{name} is not available on {device}")
-    builder = getattr(importlib.import_module(f".{peer.module}", __name__), type(case).__name__.lower(), None)
+    builder = getattr(
+        importlib.import_module(f".libraries.{peer.module}", __package__), type(case).__name__.lower(), None
+    )
     if builder is None:
         raise NotImplementedError(f"{name} has no such operation")
     return builder(case, peer)
