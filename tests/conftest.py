@@ -1,3 +1,4 @@
+import gc
 from typing import NamedTuple
 
 import hypothesis
@@ -15,6 +16,12 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail the CUDA tests if there is no device")
+
+
+def pytest_collection_finish():
+    # Compiling makes many objects, and each collection would walk all of PyTorch and JAX.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -65,7 +65,7 @@ class CpuBackend:
 
     def empty(self, shape: Shape, dtype: DType, keep: bool = True) -> Array:
         lent = self._allocator(shape, dtype, keep) if keep and self._allocator else None
-        return _memory.empty(shape, dtype) if lent is None else _memory.on_huge_pages(lent)
+        return _memory.empty(shape, dtype) if lent is None else lent
 
     def zeros(self, shape: Shape, dtype: DType, keep: bool = True) -> Array:
         return np.zeros(shape, dtype)

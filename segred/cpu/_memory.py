@@ -1,10 +1,8 @@
 """The host's memory: how much there is, and arrays whose rows touch as few cache lines as possible."""
 
 import contextlib
-import ctypes
 import functools
 import math
-import mmap
 import os
 import sys
 from pathlib import Path
@@ -16,7 +14,6 @@ from segred._engine import Array
 from segred.cpu._intrinsics import CACHE_LINE
 
 _WORTH_ALIGNING = 1 << 16  # bytes
-_WORTH_HUGE_PAGES = 1 << 22
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -34,12 +31,3 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
         return np.empty(shape, dtype)
     buffer = np.empty(size + CACHE_LINE, UINT8)
     return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % CACHE_LINE)
-
-
-def on_huge_pages(array: Array) -> Array:
-    """Ask for another library's fresh memory what NumPy asks for its own. Small pages are slow to fault in."""
-    if sys.platform == "linux" and array.nbytes >= _WORTH_HUGE_PAGES:
-        skipped = -array.ctypes.data % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(array.ctypes.data + skipped), ctypes.c_size_t(array.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
-    return array
