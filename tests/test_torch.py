@@ -1,6 +1,5 @@
 import copy
 import pickle
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -206,7 +205,7 @@ def test_only_calls_that_never_wait_may_enter_a_cuda_graph(options):
     def f(x, ids):
         return segred.unsorted_segment_sum(x, ids, 2, **options)
 
-    with torch._subclasses.FakeTensorMode(), mock.patch.object(torch.compiler, "is_compiling", lambda: True):
+    with torch._subclasses.FakeTensorMode():
         arguments = torch.empty(3, device="cuda"), torch.empty(3, dtype=int, device="cuda")
         graph = make_fx(f)(*arguments).graph
     ours = [node.target for node in graph.nodes if "segred" in str(node.target)]

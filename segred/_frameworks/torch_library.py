@@ -20,6 +20,11 @@ from segred._primitives.pointwise import Stack, Unstack
 from segred._primitives.structure import STRUCTURAL
 
 
+def _is_compiling() -> bool:
+    # PyTorch 2.11 does not report the stages after Dynamo, which run on fake tensors.
+    return torch.compiler.is_compiling() or torch._guards.active_fake_mode() is not None
+
+
 class _Torch(Library):
     def require_usable(self, raw: torch.Tensor, name: str) -> None:
         if torch.jit.is_tracing():
@@ -38,7 +43,7 @@ class _Torch(Library):
         return None if raw.is_meta else raw.is_cuda
 
     def is_inert(self, raw: torch.Tensor) -> bool:
-        if torch.compiler.is_compiling() or type(raw) not in (torch.Tensor, torch.nn.Parameter) or raw.is_meta:
+        if _is_compiling() or type(raw) not in (torch.Tensor, torch.nn.Parameter) or raw.is_meta:
             return False
         tracked = (raw.requires_grad and torch.is_grad_enabled()) or torch.func.debug_unwrap(raw) is not raw
         return not tracked and forward_ad.unpack_dual(raw).tangent is None
@@ -54,12 +59,12 @@ class _Torch(Library):
         return _as_tensor(array).to(like.device)
 
     def default_setting(self, kind: str, raw: torch.Tensor) -> Any:
-        if torch.compiler.is_compiling():
+        if _is_compiling():
             return Foreign(torch_op.setting(kind, raw.detach()), self)
         return torch_op.current_setting(kind)
 
     def apply(self, call: Any) -> Sequence[torch.Tensor]:
-        form, arrays, sizes = take_apart(with_known_bound(call) if torch.compiler.is_compiling() else call)
+        form, arrays, sizes = take_apart(with_known_bound(call) if _is_compiling() else call)
         own = [isinstance(each, Foreign) and each.library is self for each in arrays]
         tensors = [_as_tensor(each) for each in arrays]
         if not all(own) and torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
@@ -84,7 +89,7 @@ def _as_tensor(array: Array) -> torch.Tensor:
         return raw if isinstance(raw, torch.Tensor) else torch.as_tensor(raw, device="cuda")
     values = np.require(raw, native(raw.dtype), ["C", "A", "W"])
     bits = values.view(unsigned(values.dtype)) if is_bfloat16(values.dtype) else values
-    tensor = torch.tensor(bits, device="cpu") if torch.compiler.is_compiling() else torch.from_numpy(bits)
+    tensor = torch.tensor(bits, device="cpu") if _is_compiling() else torch.from_numpy(bits)
     return tensor.view(torch.bfloat16) if bits is not values else tensor
 
 
