@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from segred._arguments import as_ids, as_offsets, require_rank
-from segred._arrays import exported, natively, require_together
-from segred._devices import wait_for
+from segred._arrays import exported, require_together
 from segred._dispatch import apply, apply_all, may_keep
 from segred._library import Foreign
 from segred._primitives.calls import Operand, arrays_of
@@ -35,9 +34,6 @@ class Entries(NamedTuple):
             offsets, order, partners = apply_all(Sort(by, other))
             sides[axis] = by._replace(offsets=offsets, order=order, partners=partners)
         if all(map(may_keep, arrays_of(sides))):
-            # A library's array does not say which stream made it, so a product on another could not wait for that.
-            if isinstance(other.ids, Foreign):
-                wait_for(natively(other.ids, "a"))
             self.kept[:] = [tuple(map(exported, side.arrays)) for side in sides]
         return self._replace(rows=sides[0], columns=sides[1])
 
