@@ -6,6 +6,7 @@ from oracle import assert_same_bits, wild
 from programs import ALL_PROGRAMS, by_vjp, hard_arguments
 
 import segred
+from segred._arrays import as_array
 from segred._dispatch import raw_of, run, viewed
 from segred._engine import c_strides
 from segred._frameworks.jax_callback import run_into
@@ -93,3 +94,13 @@ def test_an_unchecked_step_makes_no_call_that_a_cuda_graph_cannot_hold(rng, monk
         out, pullback = segred.vjp(step, x)
         (gradient,) = pullback(out)
     assert np.isfinite(segred.to_numpy(gradient)).all()
+
+
+def test_another_librarys_array_is_handed_over_as_it_is_viewed():
+    from segred.cuda._numba import cuda
+
+    array = np.float32([[1, 2], [4, 8]])
+    view, library = as_array(segred.cuda.to_device(array), "b"), StandIn(cuda, preassigns=False)
+    assert raw_of(view, library) is view.owner
+    assert_same_bits(segred.to_numpy(raw_of(view.transpose(), library)), array.T)
+    assert_same_bits(segred.to_numpy(raw_of(view.reshape((1, 4)), library)), array.reshape(1, 4))

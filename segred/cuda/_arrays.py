@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,9 +93,13 @@ def aligned_lanes(*arrays: DeviceArray) -> int:
 
 
 def exported(array: DeviceArray) -> Any:
-    """Return one of segred's own arrays as Numba's, and any other as what it is a view of."""
+    """Return one of segred's own arrays as Numba's, and a view of any other as an object with a CUDA interface."""
     if hasattr(array.owner, "__cuda_array_interface__"):
-        return array.owner
+        whole = view_of(array.owner, "an operand")
+        if (whole.shape, whole.strides) == (array.shape, array.strides):
+            return array.owner
+        interface = array.owner.__cuda_array_interface__ | {"shape": array.shape, "strides": array.strides}
+        return SimpleNamespace(__cuda_array_interface__=interface, dtype=array.dtype, owner=array.owner)
     stream = array.stream.numba if array.stream.numba is not None else cuda.external_stream(array.stream.handle)
     return DeviceNDArray(array.shape, array.strides, array.dtype, stream, array.owner)
 
