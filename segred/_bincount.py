@@ -8,7 +8,7 @@ from segred._arguments import as_count, as_ids, require_rank
 from segred._arrays import as_array, exported
 from segred._determinism import as_flag
 from segred._dispatch import apply, placed_like, settle
-from segred._dtypes import native, position_type
+from segred._dtypes import position_type
 from segred._entry import entry
 from segred._primitives import folds
 from segred._primitives.index import Index
@@ -52,7 +52,7 @@ def bincount(
             raise ValueError(f"weights has shape {weights.shape}, but x has shape {x.shape}")
         # Plain weights go with `x`, and others lead as data does.
         weights = placed_like(weights, x) if isinstance(weights, np.ndarray) else weights
-    dtype = position_type(x.size) if weights is None else folds.default_result("sum", native(weights.dtype), False)[0]
+    dtype = position_type(x.size) if weights is None else folds.sum_type(weights.dtype)
     by = Index(
         "x",
         x.shape,

@@ -107,5 +107,4 @@ def placed_like(array: Operand, like: Operand) -> Operand:
 
 def raw_of(array: Operand, library: Library) -> Any:
     """Return a library's own array as it is, and any other as an ndarray or an array with a CUDA interface."""
-    own = isinstance(array, Foreign) and array.library is library
-    return array.raw if own else exported(natively(array, "an operand from another library"))
+    return array.raw if library.wraps(array) else exported(natively(array, "an operand from another library"))

@@ -52,8 +52,12 @@ class Library:
     def apply(self, call: Any) -> Sequence[Any]:
         raise NotImplementedError
 
+    def wraps(self, array: Array) -> bool:
+        """Tell whether an operand is one of this library's arrays."""
+        return isinstance(array, Foreign) and array.library is self
+
     def first_in(self, arrays: Sequence[Array]) -> Any:
-        return next(each.raw for each in arrays if isinstance(each, Foreign) and each.library is self)
+        return next(each.raw for each in arrays if self.wraps(each))
 
     def reshape(self, raw: Any, shape: Shape) -> Any:
         return raw.reshape(shape)

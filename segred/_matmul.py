@@ -73,7 +73,7 @@ def sparse_dense_matmul(
     by, rows = (entries.columns, entries.rows) if adjoint_a else (entries.rows, entries.columns)
     values = _conjugate(entries.values) if adjoint_a else entries.values
     b = _conjugate(b).transpose() if adjoint_b else b
-    dtype = folds.default_result("sum", native(b.dtype), False)[0]
+    dtype = folds.sum_type(b.dtype)
     return exported(apply(Reduce("sum", b, values, rows, by, 0, dtype, setting, subject="the product's {} rows")))
 
 

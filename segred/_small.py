@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from segred._dtypes import FLOAT32, FLOAT64, INT32, INT64
-from segred._engine import Array, Ids, Terms
+from segred._engine import Array, Ids, terms_of
 from segred._primitives import folds
 from segred.cpu._backend import CpuBackend
 
@@ -22,8 +22,8 @@ def reduce_small(operation: str, is_sorted: bool, data: Any, ids: Any, segments:
     is_small = 0 < data.size <= _MOST_ELEMENTS and 0 < math.prod(shape) <= _MOST_ELEMENTS
     if not (is_tidy and is_small and dtype in (FLOAT32, FLOAT64) and ids.dtype in (INT32, INT64)):
         return None
-    count, width, backend = ids.size, data.size // ids.size, CpuBackend()
+    count, backend = ids.size, CpuBackend()
     fold, ending = folds.plan(operation, dtype, *folds.default_result(operation, dtype, is_sorted))
-    terms = Terms(data.reshape(1, count, width), None, None, 1, count, width, count, data.size, width, 0, 1)
+    terms = terms_of(data.reshape(1, count, -1), None, count)
     out = backend.fold(fold, terms, Ids(ids, count, segments, not is_sorted, is_sorted), ending)
     return None if backend.saw_fault() else out.reshape(shape)

@@ -41,5 +41,5 @@ def unique_segment_sum(
         Unique(by, grouped, position_type(by.limit) if by.ids is None else native(by.ids.dtype))
     )
     ranks = Index(by.name, by.shape, present.shape[0], *((None, *parts) if grouped else parts))
-    sums = Reduce("sum", data, None, None, ranks, 0, folds.default_result("sum", native(data.dtype), False)[0], True)
+    sums = Reduce("sum", data, None, None, ranks, 0, folds.sum_type(data.dtype), True)
     return exported(placed_like(present, data)), exported(apply(sums))

@@ -44,7 +44,7 @@ class ScanVariant(NamedTuple):
 
     @property
     def wide(self) -> DType:
-        return np.promote_types(FLOAT64, self.values if self.values.kind == "c" else FLOAT64)
+        return np.promote_types(FLOAT64, self.values)
 
 
 def plan_scan(

@@ -59,7 +59,8 @@ class _Jax(Library):
 
     def placed_like(self, array: Array, like: jax.Array) -> jax.Array:
         raw = raw_of(array, self)
-        if isinstance(raw, np.ndarray) and is_integral(raw.dtype) and (_narrowed(raw) != raw).any():
+        may_not_fit = isinstance(raw, np.ndarray) and is_integral(raw.dtype) and raw.itemsize == 8
+        if may_not_fit and (_narrowed(raw) != raw).any():
             raise ValueError(f"the ids reach {raw.max()}, which JAX cannot hold while its x64 mode is off")
         with jax.ensure_compile_time_eval():
             is_pinned = self.is_inert(like) and like.committed and len(like.devices()) == 1

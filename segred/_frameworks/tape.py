@@ -15,7 +15,7 @@ from segred._dispatch import apply, apply_all, copied, placed_like, settle
 from segred._dtypes import is_integral, native
 from segred._engine import Array, Shape
 from segred._frameworks.traced import Traced, refuse
-from segred._library import Foreign, Library
+from segred._library import Library
 from segred._primitives.calls import Operand, Spec, arrays_of, map_arrays
 from segred._primitives.pointwise import Map, Stack, Unstack
 
@@ -80,8 +80,7 @@ class Tape(Library):
         refuse("a conversion to NumPy")
 
     def placed_like(self, array: Array, like: Traced) -> Any:
-        is_traced = isinstance(array, Foreign) and self.owns(array.raw)
-        return array.raw if is_traced else exported(placed_like(array, like._value))
+        return array.raw if self.wraps(array) else exported(placed_like(array, like._value))
 
     def default_setting(self, kind: str, raw: Traced) -> Any:
         return resolve_setting(settle(None, [raw._value], kind))
@@ -96,16 +95,16 @@ class Tape(Library):
         return self._record([raw], [raw._value.transpose()], lambda cotangent: [cotangent.transpose()])[0]
 
     def apply(self, call: Any) -> Sequence[Any]:
-        plain = map_arrays(lambda each: each.raw._value if self._is_mine(each) else each, call)
-        results, inputs = apply_all(plain), [each.raw for each in arrays_of(call) if self._is_mine(each)]
+        plain = map_arrays(lambda each: each.raw._value if self.wraps(each) else each, call)
+        results, inputs = apply_all(plain), [each.raw for each in arrays_of(call) if self.wraps(each)]
         if is_integral(results[0].dtype) if results else True:
             return list(map(exported, results))
         if isinstance(call, Stack):
-            return self._record(inputs, results, _unstacker(call.axis, list(map(self._is_mine, call.arrays))))
+            return self._record(inputs, results, _unstacker(call.axis, list(map(self.wraps, call.arrays))))
         if isinstance(call, Unstack):
             return self._record(inputs, results, _stacker(call.axis, results[0]))
 
-        fields, result = [field for field, each in call._asdict().items() if self._is_mine(each)], results[0]
+        fields, result = [field for field, each in call._asdict().items() if self.wraps(each)], results[0]
         if len(fields) == 1 and not _gradients.needs_operand(call, fields[0]):
             plain = plain._replace(**{fields[0]: Spec.of(inputs[0])})
         else:
@@ -117,9 +116,6 @@ class Tape(Library):
         if kept is result:
             self._needed.add(outputs[0]._number)
         return outputs
-
-    def _is_mine(self, operand: Operand) -> bool:
-        return isinstance(operand, Foreign) and operand.library is self
 
     def _record(
         self, inputs: Sequence[Traced], results: Sequence[Operand], pull: Callable[..., Iterable[Operand]]

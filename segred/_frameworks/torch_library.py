@@ -65,7 +65,7 @@ class _Torch(Library):
 
     def apply(self, call: Any) -> Sequence[torch.Tensor]:
         form, arrays, sizes = take_apart(with_known_bound(call) if _is_compiling() else call)
-        own = [isinstance(each, Foreign) and each.library is self for each in arrays]
+        own = [self.wraps(each) for each in arrays]
         tensors = [_as_tensor(each) for each in arrays]
         if not all(own) and torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
             # Autograd would not notice a change to another library's array before the backward pass.

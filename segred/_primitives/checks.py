@@ -14,7 +14,6 @@ class Resolved:
     def __init__(self, backend: Backend, index: Index) -> None:
         self._backend, self.index, self.count, self.bound = backend, index, index.size, index.limit
         self.ascending, self.trusted, self._ids = index.ascending, index.trusted, None
-        self.given = index.given
 
     @property
     def ids(self) -> Ids:
@@ -49,7 +48,7 @@ class Resolved:
     @property
     def rule(self) -> Ids:
         if self.index.ids is None:
-            return Ids(self._backend.integers(self.given), self.given.size, LARGEST_INT, True, True)
+            return Ids(self._backend.integers(self.index.given), self.index.given.size, LARGEST_INT, True, True)
         bound = LARGEST_INT if self.index.may_exceed else self.index.limit
         return self.ids._replace(bound=bound, ascending=self.index.ascending, may_exceed=self.index.may_exceed)
 
@@ -72,8 +71,8 @@ class Resolved:
         name, (_, _, bound, may_drop, _, may_exceed) = self.index.name, self.rule
 
         def read(flat: int) -> tuple[str, int]:
-            position = tuple(map(int, np.unravel_index(flat, self.given.shape)))
-            return name + (str(list(position)) if position else ""), self._backend.element(self.given, position)
+            position = tuple(map(int, np.unravel_index(flat, self.index.given.shape)))
+            return name + (str(list(position)) if position else ""), self._backend.element(self.index.given, position)
 
         where, value = read(flat_position)
         if value >= bound and not may_exceed:

@@ -43,6 +43,10 @@ def default_result(operation: str, dtype: DType, is_sorted: bool) -> tuple[DType
     return out, 0
 
 
+def sum_type(dtype: DType) -> DType:
+    return default_result("sum", native(dtype), False)[0]
+
+
 @functools.lru_cache(256)
 def plan(operation: str, data: DType, out: DType, fill: int) -> Reduction:
     ending = Ending(_SCALING.get(operation, UNSCALED), fill)

@@ -120,4 +120,5 @@ def _group(backend: Backend, by: Resolved, subject: str) -> Grouping:
 def _copied(backend: Backend, each: Resolved) -> Array:
     # An id out of range stays so in the narrower type.
     dtype = position_type(each.count if each.index.ids is None else each.bound)
-    return backend.map("saturate", [each.rule.values], each.rule.values.shape, dtype).reshape(each.given.shape)
+    values = each.rule.values
+    return backend.map("saturate", [values], values.shape, dtype).reshape(each.index.given.shape)

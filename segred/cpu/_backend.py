@@ -192,10 +192,7 @@ class CpuBackend:
         return out
 
     def others(self, values: Array, tangents: Array | None, grouping: Grouping) -> Array:
-        out = _others.others(
-            self, self.readable(values), None if tangents is None else self.readable(tangents), grouping
-        )
-        return self.contiguous(out, values.dtype, out.shape)
+        return _others.others(self, values, tangents, grouping)
 
     def map(self, rule: str, operands: Sequence[Array], shape: Shape, dtype: DType, keep: bool = True) -> Array:
         out = self.empty(shape, _handled(dtype), keep)

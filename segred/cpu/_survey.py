@@ -1,7 +1,7 @@
 """Looks at the values of ids."""
 
 from segred._dtypes import LARGEST_INT, unsigned
-from segred._engine import Ids, Survey
+from segred._engine import Array, Ids, Survey
 
 _SAMPLE, _WORTH_GUESSING = 64, 1 << 16
 
@@ -11,7 +11,7 @@ def survey(ids: Ids) -> Survey:
     if not ids.count:
         return Survey(0, -1, True, None)
     # The first few ids usually settle that they are not sorted.
-    ascending = not any((part[1:] < part[:-1]).any() for part in (values[:_SAMPLE], values))
+    ascending = _all_ascend(values[:_SAMPLE], values)
     largest = int(values[-1] if ascending else values.max())
     negative = not ids.may_drop and (values[0] if ascending else values.min()) < 0
     first_fault = None
@@ -38,4 +38,8 @@ def looks_ascending(ids: Ids) -> bool:
     if ids.count < _WORTH_GUESSING:
         return False
     values = ids.values.reshape(-1)
-    return not any((part[1:] < part[:-1]).any() for part in (values[:_SAMPLE], values[:: ids.count // _SAMPLE]))
+    return _all_ascend(values[:_SAMPLE], values[:: ids.count // _SAMPLE])
+
+
+def _all_ascend(*parts: Array) -> bool:
+    return not any((part[1:] < part[:-1]).any() for part in parts)
