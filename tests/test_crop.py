@@ -60,6 +60,16 @@ def test_a_thousand_equal_boxes_lose_no_update(device, deterministic, rng, monke
         assert (got != crop_oracle.image_gradient(grads[::-1], boxes, indices, shape)).any(), "the data is too tame"
 
 
+@pytest.mark.parametrize(("depth", "side", "count"), [(3, 2, 9000), (200, 32, 4200), (64, 32, 13000)])
+def test_crowded_pixels_that_are_added_to_in_place(rng, monkeypatch, depth, side, count):
+    monkeypatch.setenv("SEGRED_NUM_THREADS", "3")
+    boxes, indices = random_boxes(rng, count, 1)
+    grads, shape = np.resize(wild(rng, 9973), (count, 4, 4, depth)), (1, side, side, depth)
+    some = np.s_[..., :: depth // 3 - 1 or 1]
+    want = crop_oracle.image_gradient(grads[some], boxes, indices, (1, side, side, grads[some].shape[3]))
+    assert_same_bits(segred.crop_and_resize_grad_image(grads, boxes, indices, shape)[some], want)
+
+
 def test_the_atomic_box_gradient(device, rng):
     image, grads, boxes = wild(rng, (2, 5, 4, 3)), wild(rng, (6, 9, 9, 3)), random_boxes(rng, 6, 2)
     want = crop_oracle.box_gradient(grads, image, *boxes)

@@ -37,6 +37,7 @@ class Compiler:
         """Make a decorated rule callable from kernels.
 
         The rule gets a `Target`, then integers as `Lanes` of one int64, pointers as `Memory`, and records of those.
+        Other rules reach it as the result's `rule`.
         """
 
         def decorate(rule: Function) -> Function:
@@ -64,7 +65,9 @@ class Compiler:
                 return returns(*arguments), emit
 
             typed.__signature__, typed.__name__ = inspect.signature(rule), rule.__name__  # type: ignore[attr-defined]
-            return self.intrinsic(typed)
+            bound = self.intrinsic(typed)
+            bound.rule = rule
+            return bound
 
         return decorate
 

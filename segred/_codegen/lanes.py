@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 
 from segred._dtypes import BOOL, FLOAT16, FLOAT32, UINT8, UINT32, DType, component, is_bfloat16, is_half, unsigned
 
@@ -57,6 +58,9 @@ class Target:
         """Swap values with the thread whose number differs by the bit `distance`, in an aligned team of threads."""
         raise NotImplementedError
 
+    def close_loop(self, branch: ir.Instruction) -> None:
+        """Tell the compiler how to treat the loop that this branch repeats."""
+
     def constant(self, number: complex, dtype: DType, count: int) -> Lanes:
         parts = np.full(count, number, dtype).view(UINT8 if dtype == BOOL else component(dtype)).tolist()
         return Lanes(self, ir.Constant(vector_type(dtype, count), parts), dtype)
@@ -82,9 +86,12 @@ class Target:
             merged.add_incoming(lanes.value, block)
         return Lanes(self, merged, ends[0][0].dtype)
 
-    def when(self, test: Lanes) -> Any:
+    def when(self, test: Lanes, likely: bool | None = None) -> Any:
         """Return a context whose code runs only if one lane is true."""
-        return self.builder.if_then(test.first)
+        return self.builder.if_then(test.first, likely)
+
+    def variable(self, initial: Lanes) -> Variable:
+        return Variable(self, cgutils.alloca_once_value(self.builder, initial.value), initial.dtype)
 
     def loop(self, start: Lanes, stop: Lanes, step: int, body: Callable[..., Any], *carried: Lanes) -> list[Lanes]:
         """Do ``carried = body(i, *carried)`` for each i in ``range(start, stop, step)``."""
@@ -99,9 +106,26 @@ class Target:
         for phi, first, later in zip((i, *current), (start, *carried), following, strict=True):
             phi.value.add_incoming(first.value, before)
             phi.value.add_incoming(later.value, builder.block)
-        builder.branch(test)
+        self.close_loop(builder.branch(test))
         builder.position_at_end(done)
         return current
+
+
+@dataclass
+class Variable:
+    """`Lanes` that branches and loops may change."""
+
+    target: Target
+    cell: ir.Value
+    dtype: DType
+
+    @property
+    def value(self) -> Lanes:
+        return Lanes(self.target, self.target.builder.load(self.cell), self.dtype)
+
+    @value.setter
+    def value(self, lanes: Lanes) -> None:
+        self.target.builder.store(lanes.value, self.cell)
 
 
 @dataclass(frozen=True)
@@ -183,6 +207,9 @@ class Lanes:
 
     def __or__(self, other: Lanes | int) -> Lanes:
         return self._apply(other, i="or_")
+
+    def __xor__(self, other: Lanes | int) -> Lanes:
+        return self._apply(other, i="xor")
 
     def __invert__(self) -> Lanes:
         return Lanes(self.target, self.target.builder.not_(self.value), self.dtype)

@@ -87,7 +87,7 @@ def dot_step(compiler: Compiler, variant: DotVariant) -> Function:
     ) -> None:
         """Dot `width` columns of a term's two rows, from `first` on. If either row is missing, that gives 0."""
         rows = [
-            fold_toolkit(compiler, side).row_rule(target, terms, item)
+            fold_toolkit(compiler, side).find_row.rule(target, terms, item)
             for side, terms in zip(sides, (left, right), strict=True)
         ]
         zero = target.zeros(out_type, 1)

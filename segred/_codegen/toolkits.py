@@ -23,6 +23,7 @@ class Variant(NamedTuple):
     indices: DType | None
     weighting: int
     row_shift: int = 0
+    packed: bool = False  # whether the data is one panel of adjacent rows, each a single value
 
     @property
     def is_indirect(self) -> bool:
@@ -32,6 +33,13 @@ class Variant(NamedTuple):
 def variant_for(fold: Fold, terms: Terms, lanes: int) -> Variant:
     indices = None if terms.indices is None else terms.indices.dtype
     return Variant(fold, lanes, indices, weighting_of(terms), terms.row_shift)
+
+
+def packed_variant(fold: Fold, terms: Terms, lanes: int) -> Variant:
+    """Like `variant_for`, for loops so short that the multiplication by a stride would count."""
+    return variant_for(fold, terms, lanes)._replace(
+        packed=terms.panels == 1 and terms.row_stride == terms.width == lanes
+    )
 
 
 def gathering(terms: Terms, out: DType) -> Fold:
@@ -83,15 +91,15 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
         row = unchecked_row(target, terms, item)
         return row if variant.indices is None else where(is_out_of_range(terms, row), row.like(-1), row)
 
-    def element(terms: Any, panel: Lanes, row: Lanes, column: Lanes) -> Lanes:
-        return panel * terms.panel_stride + row * terms.row_stride + column
+    def element(target: Target, terms: Any, panel: Lanes, row: Lanes, column: Lanes) -> Lanes:
+        return row * lanes if variant.packed else panel * terms.panel_stride + row * terms.row_stride + column
 
     def read_row_or_zero(target: Target, terms: Any, panel: Lanes, row: Lanes, column: Lanes) -> Lanes:
-        return target.load_unless(row < 0, terms.data, element(terms, panel, row, column), fold.data, lanes)
+        return target.load_unless(row < 0, terms.data, element(target, terms, panel, row, column), fold.data, lanes)
 
     def read_term(target: Target, terms: Any, panel: Lanes, item: Lanes, column: Lanes) -> Lanes:
         row = unchecked_row(target, terms, item)
-        at = element(terms, panel, row, column)
+        at = element(target, terms, panel, row, column)
         if variant.indices is None:
             return terms.data.load(at, fold.data, lanes)
         return target.load_unless(is_out_of_range(terms, row), terms.data, at, fold.data, lanes)
@@ -145,12 +153,12 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
         # The parts of `term`, for kernels that spread them over threads or time.
         compiler.bind(types.int64)(unchecked_row),
         compiler.bind(types.int64)(find_row),
+        compiler.bind(types.int64)(element),
         compiler.bind(stored)(read_row_or_zero),
         compiler.bind(weight)(no_weight),
         compiler.bind(weight)(read_weight),
         compiler.bind(accumulated)(weigh),
         stored=stored,
         results=results,
-        row_rule=find_row,
         weight=weight,
     )

@@ -206,7 +206,7 @@ class CpuBackend:
         rows = self.readable(grads.reshape(crops.samples, crops.depth))
         out = self.zeros((crops.batch, crops.height, crops.width, crops.depth), FLOAT32)
         crops = crops._replace(out=out, grads=rows, grad_stride=rows.strides[0] // rows.itemsize)
-        return out if _spread.spread(crops, nearest) else None
+        return out if _spread.spread(self, crops, nearest) else None
 
     def sample(self, job: str, crops: Crops, nearest: bool) -> None:
         self._faulty |= _crop.sample(job, crops, nearest)

@@ -65,10 +65,19 @@ class _Cpu(Target):
         self.builder.store(value, self.builder.bitcast(address, value.type.as_pointer()), align=1)
 
     def load_unless(self, skip: Lanes, memory: Memory, at: Lanes, dtype: DType, count: int) -> Lanes:
+        if count == 1:
+            return self.choose(skip, lambda: self.zeros(dtype, 1), lambda: memory.load(at, dtype, 1), likely=False)
         # Choosing the address takes no branch, and leaves the registers to the totals.
         builder, vector = self.builder, vector_type(dtype, count)
         zeros = cgutils.global_constant(builder, "zeros", vector(None)).bitcast(I8.as_pointer())
         return Lanes(self, self.load(builder.select(skip.first, zeros, memory.address(at, dtype)), vector), dtype)
+
+    def close_loop(self, branch: ir.Instruction) -> None:
+        # Unrolling adds a branch on the loop's length, which short segments mispredict, and takes long to compile.
+        module = self.builder.module
+        loop = ir.MDValue(module, [module.add_metadata(["llvm.loop.unroll.disable"])], str(len(module.metadata)))
+        loop.operands = loop, *loop.operands
+        branch.set_metadata("llvm.loop", loop)
 
 
 CPU = Compiler(_Cpu, intrinsic, njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS))

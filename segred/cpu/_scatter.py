@@ -1,22 +1,25 @@
 """Folds narrow rows with unsorted ids in input order, since sorting them would take longer than the fold.
 
 One thread counts the ids, and lists the rows at which a segment's run is full. Another follows close behind with a
-bare scatter loop, which it leaves only at those rows, to move the total to the segment's ladder: one running total
-for each further level of the tree.
+bare scatter loop, which it leaves only at those rows, to move the total to a log. Afterwards the log goes up each
+segment's ladder: one running total for each further level of the tree.
 
 A panel has only one such thread. Threads that each pick out their own segments' rows spend more on picking than they
 save.
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import int64, uint8, uint64
+from numba import int64
 
+from segred._codegen import rules
 from segred._codegen.binding import Function, name_variant
-from segred._codegen.toolkits import Variant, fold_toolkit, stretch_of, variant_for
-from segred._dtypes import INT64, UINT8, DType, position_type
+from segred._codegen.lanes import Lanes, Memory, Target, joined, where
+from segred._codegen.toolkits import Variant, fold_toolkit, packed_variant, stretch_of
+from segred._dtypes import INT64, UINT8, DType, is_half, position_type
 from segred._engine import RUN, UNSCALED, Array, Ending, Fold, Ids, Pointer, Terms
 from segred.cpu import _memory, _threads
 from segred.cpu._intrinsics import (
@@ -34,7 +37,9 @@ from segred.cpu._jit import kernel
 
 _ANY_WIDTH_BYTES = 32
 _CACHED_BYTES = 1 << 19
-_IDS_AHEAD = 32
+_BATCH = 8
+_IDS_AHEAD = 128  # skewed ids stall the loop at times, so that their misses no longer overlap by themselves
+_BYTES_AHEAD = 2048
 _IDS_PER_REPORT = 1 << 14
 _WORK_PER_ROW = 16
 _COUNTED, _LISTED, _FIRST_STOP = range(3)
@@ -45,9 +50,10 @@ assert RUN == 1 << 8, "a byte's overflow marks the end of a run"
 
 class _Scratch(NamedTuple):
     counts: Pointer  # of each segment's rows, modulo RUN
-    stops: Pointer  # how many ids are counted and how many stops listed, and then those stops
+    stops: Pointer  # how many ids are counted and how many stops listed, and then each one's row and id
     # The rest are each adding task's own, and serve its panels in turn.
     totals: Pointer = None  # (tasks, segments, width), unless the result has their type
+    log: Pointer = None  # (tasks, stops, width)
     ladder_of: Pointer = None  # (tasks, segments): 0, or 1 + the number of its ladder
     owners: Pointer = None  # (tasks, ladder_count, _LADDER_FIELDS)
     ladders: Pointer = None  # (tasks, ladder_count, levels, width)
@@ -70,7 +76,7 @@ def scatter(fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> b
     threads = _threads.thread_count(terms.panels * (ids.count + ids.bound) * _WORK_PER_ROW)
     position = position_type(ids.count)
     adders, stops = min(terms.panels, threads), ids.count // RUN
-    scratch = _Scratch(np.zeros(ids.bound, UINT8), np.zeros(_FIRST_STOP + stops, INT64))
+    scratch = _Scratch(np.zeros(ids.bound, UINT8), np.zeros(_FIRST_STOP + 2 * stops, INT64))
     if fold.out != fold.accumulator:
         scratch = scratch._replace(totals=_memory.empty((adders, ids.bound, terms.width), fold.accumulator))
     if stops:
@@ -78,6 +84,7 @@ def scatter(fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> b
         while RUN ** (levels + 1) < ids.count:
             levels += 1
         scratch = scratch._replace(
+            log=np.empty((adders, stops, terms.width), fold.accumulator),
             ladder_of=np.zeros((adders, ids.bound), position),
             owners=np.empty((adders, ladders, _LADDER_FIELDS), INT64),
             ladders=np.empty((adders, ladders, levels, terms.width), fold.accumulator),
@@ -85,38 +92,107 @@ def scatter(fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> b
             levels=levels,
         )
     misses_cache = ids.bound * terms.width * fold.accumulator.itemsize > _CACHED_BYTES
-    compiled = _scatter_kernel(variant_for(fold, terms, terms.width), ids.values.dtype, position, misses_cache)
+    compiled = _scatter_kernel(packed_variant(fold, terms, terms.width), ids.values.dtype, position, misses_cache)
     try:
         return _threads.run(compiled, adders + (threads > 1), threads, terms, ids, ending, out, scratch)
     finally:
         scratch.stops[_COUNTED] = ids.count  # after Ctrl-C, no thread may wait for a count that never began
 
 
-@CPU.function
-def _count(ids: Ids, counts: Pointer, stops: Pointer) -> bool:
-    values, bound, listed, faulty = ids.values, ids.bound, 0, False
-    for first in range(0, ids.count, _IDS_PER_REPORT):
-        stop, reported = clamp(first + _IDS_PER_REPORT, 0, ids.count), listed
-        for i in range(first, stop):
-            key = int64(values[i])
-            if uint64(key) >= uint64(bound):
-                faulty |= key >= 0
-                continue
-            count = uint8(counts[key] + 1)
-            counts[key] = count
-            if not count:
-                stops[_FIRST_STOP + listed], listed = i + 1, listed + 1
-        add_and_fetch(stops, _LISTED, listed - reported)
-        add_and_fetch(stops, _COUNTED, stop - first)
-    return faulty
+def _in_batches(start: Lanes, stop: Lanes, body: Callable[..., Any], *carried: Lanes) -> list[Lanes]:
+    """Do ``carried = body(first, size, *carried)`` over a range. Reading a batch's ids before its stores is quicker."""
+    middle, loop = stop - ((stop - start) & (_BATCH - 1)), start.target.loop
+    batched = loop(start, middle, _BATCH, lambda first, *others: body(first, _BATCH, *others), *carried)
+    return loop(middle, stop, 1, lambda first, *others: body(first, 1, *others), *batched)
+
+
+def _keys(ids: Any, id_type: DType, first: Lanes, size: int) -> list[Lanes]:
+    return [ids.values.load(first + k, id_type, 1).astype(INT64) for k in range(size)]
+
+
+@functools.cache
+def _counter(id_type: DType) -> Function:
+    @CPU.bind(int64)
+    def count_some(
+        target: Target, ids: Any, counts: Memory, stops: Memory, start: Lanes, stop: Lanes, listed: Lanes
+    ) -> Lanes:
+        """Return how many stops are listed now, inverted if an id was too large."""
+        length, faults = target.variable(listed), target.variable(listed.like(0))
+
+        def count_batch(first: Lanes, size: int) -> None:
+            prefetch.rule(target, ids.values, first * id_type.itemsize + _BYTES_AHEAD)
+            for k, key in enumerate(_keys(ids, id_type, first, size)):
+                with target.builder.if_else((key.bits() < ids.bound.bits()).first, True) as (in_range, out_of_range):
+                    with in_range:
+                        count = counts.load(key, UINT8, 1) + 1
+                        counts.store(key, count)
+                        with target.when(count.equals(0), likely=False):
+                            stops.store(length.value * 2 + _FIRST_STOP, joined(first + (k + 1), key))
+                            length.value += 1
+                    with out_of_range:
+                        faults.value |= ~key >> 63
+
+        _in_batches(start, stop, count_batch)
+        return length.value ^ faults.value
+
+    def count(ids: Ids, counts: Pointer, stops: Pointer) -> bool:
+        listed, faulty = 0, False
+        for first in range(0, ids.count, _IDS_PER_REPORT):
+            stop, reported = clamp(first + _IDS_PER_REPORT, 0, ids.count), listed
+            listed = count_some(ids, counts, stops, first, stop, listed)
+            if listed < 0:
+                listed, faulty = ~listed, True
+            add_and_fetch(stops, _LISTED, listed - reported)
+            add_and_fetch(stops, _COUNTED, stop - first)
+        return faulty
+
+    name_variant(count, id_type)
+    counter: Function = CPU.function(count)
+    return counter
+
+
+@functools.cache
+def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
+    fold, ops, width = variant.fold, fold_toolkit(CPU, variant), variant.lanes
+    row_bytes = width * fold.accumulator.itemsize
+    # Half types convert a vector as quickly as one value.
+    reads_at_once = variant.packed and is_half(fold.data) and not (variant.is_indirect or variant.weighting)
+
+    @CPU.bind()
+    def add_rows(target: Target, terms: Any, ids: Any, totals: Memory, panel: Lanes, start: Lanes, stop: Lanes) -> None:
+        zero = start.like(0)
+        lead = where(stop + _IDS_AHEAD <= ids.count, start.like(_IDS_AHEAD), zero)
+
+        def add_batch(first: Lanes, size: int) -> None:
+            if variant.packed:
+                for line in range(0, size * width * fold.data.itemsize, CACHE_LINE):
+                    prefetch.rule(target, terms.data, first * (width * fold.data.itemsize) + (line + _BYTES_AHEAD))
+            prefetch.rule(target, ids.values, first * id_type.itemsize + _BYTES_AHEAD)
+            for key in _keys(ids, id_type, first + lead, size * prefetches):
+                for offset in (0, row_bytes - 1) if CACHE_LINE % row_bytes else (0,):
+                    prefetch.rule(target, totals, key * row_bytes + offset)
+            if reads_at_once:
+                rows = terms.data.load(first * width, fold.data, size * width).astype(fold.accumulator).split(size)
+            for k, key in enumerate(_keys(ids, id_type, first, size)):
+                with target.when(key.bits() < ids.bound.bits(), likely=True):
+                    term = rows[k] if reads_at_once else ops.term.rule(target, terms, panel, first + k, zero, zero)
+                    totals.store(
+                        key * width, rules.combine(fold, totals.load(key * width, fold.accumulator, width), term)
+                    )
+
+        _in_batches(start, stop, add_batch)
+
+    adder: Function = add_rows
+    return adder
 
 
 @functools.cache
 def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetches: bool) -> Function:
     fold, ops, width = variant.fold, fold_toolkit(CPU, variant), variant.lanes
     row_bytes, in_place = width * fold.accumulator.itemsize, fold.out == fold.accumulator
-    is_final = in_place and fold.combine in ("add", "multiply")
-    straddles_lines = CACHE_LINE % row_bytes > 0
+    needs_lengths, batch_ops = fold.combine in ("min", "max"), fold_toolkit(CPU, variant._replace(lanes=_BATCH))
+    out_bytes = fold.out.itemsize
+    count, add_rows = _counter(id_type), _row_adder(variant, id_type, prefetches)
 
     def push(ladders: Pointer, rung: int, index: int, value: Pointer) -> None:
         """Add term number `index` of a level. If that begins a new run, the old one climbs."""
@@ -135,11 +211,11 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetche
         task: int, tasks: int, terms: Terms, ids: Ids, ending: Ending, out: Pointer, scratch: _Scratch
     ) -> int:
         # Tasks start in order, so the count is under way before any other waits for it.
-        faulty = _count(ids, scratch.counts, scratch.stops) if task == 0 else False
+        faulty = count(ids, scratch.counts, scratch.stops) if task == 0 else False
         if task == 0 and tasks > 1:
             return faulty
         modes, adder, adders = keep_subnormals(), clamp(task - 1, 0, task), clamp(tasks - 1, 1, tasks)
-        values, bound, stops = ids.values, ids.bound, scratch.stops
+        bound, stops, log = ids.bound, scratch.stops, advance(scratch.log, adder * (ids.count // RUN) * row_bytes)
         ladder_of, owners = (
             advance(scratch.ladder_of, adder * bound),
             advance(scratch.owners, adder * scratch.ladder_count * _LADDER_FIELDS),
@@ -159,38 +235,25 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetche
                 if start == counted:
                     counted = clamp(add_and_fetch(stops, _COUNTED, 0), 0, ids.count)
                     listed = add_and_fetch(stops, _LISTED, 0)
-                full = stops[_FIRST_STOP + passed] if passed < listed else -1
+                full = stops[_FIRST_STOP + 2 * passed] if passed < listed else -1
                 stop = clamp(full if 0 <= full <= counted else counted, start, start + _IDS_PER_REPORT)
-                lead = _IDS_AHEAD if stop + _IDS_AHEAD <= ids.count else 0
-                for i in range(start, stop):
-                    if prefetches:
-                        byte = values[i + lead] * row_bytes
-                        prefetch(totals, byte)
-                        if straddles_lines:
-                            prefetch(totals, byte + row_bytes - 1)
-                    key = int64(values[i])
-                    if uint64(key) < uint64(bound):
-                        ops.store(
-                            totals,
-                            key * width,
-                            ops.combine(ops.load(totals, key * width), ops.term(terms, panel, i, 0, 0)),
-                        )
+                add_rows(terms, ids, totals, panel, start, stop)
                 start = stop
                 if stop == full:
-                    # The clamp matters only if another thread has changed the ids since they were counted.
-                    key, passed = clamp(values[stop - 1], 0, bound - 1), passed + 1
-                    if not ladder_of[key]:
-                        owners[used * _LADDER_FIELDS + _KEY], owners[used * _LADDER_FIELDS + _FULL_RUNS] = key, 0
-                        ladder_of[key] = used = used + 1
-                    ladder = ladder_of[key] - 1
-                    push(
-                        ladders,
-                        ladder * scratch.levels * width,
-                        owners[ladder * _LADDER_FIELDS + _FULL_RUNS],
-                        ops.load(totals, key * width),
-                    )
-                    owners[ladder * _LADDER_FIELDS + _FULL_RUNS] += 1
-                    ops.store(totals, key * width, ops.identity())
+                    at = stops[_FIRST_STOP + 2 * passed + 1] * width
+                    ops.store(log, passed * width, ops.load(totals, at))
+                    ops.store(totals, at, ops.identity())
+                    passed += 1
+
+            for entry in range(passed):
+                key = stops[_FIRST_STOP + 2 * entry + 1]
+                if not ladder_of[key]:
+                    owners[used * _LADDER_FIELDS + _KEY], owners[used * _LADDER_FIELDS + _FULL_RUNS] = key, 0
+                    ladder_of[key] = used = used + 1
+                ladder = ladder_of[key] - 1
+                full_runs = ladder * _LADDER_FIELDS + _FULL_RUNS
+                push(ladders, ladder * scratch.levels * width, owners[full_runs], ops.load(log, entry * width))
+                owners[full_runs] += 1
 
             for ladder in range(used):
                 key, rung = owners[ladder * _LADDER_FIELDS + _KEY], ladder * scratch.levels * width
@@ -204,14 +267,16 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetche
                         break
                     rung, level, pending = rung + width, (level + RUN - 1) // RUN, True
                 ops.store(totals, key * width, total)
-            if not (is_final and ending.scaling == UNSCALED):
-                for segment in range(bound):
-                    length = int64(scratch.counts[segment])
-                    if used and ladder_of[segment]:
-                        length += owners[(ladder_of[segment] - 1) * _LADDER_FIELDS + _FULL_RUNS] * RUN
-                    ops.finish(
-                        out, (panel * bound + segment) * width, ops.load(totals, segment * width), length, ending
-                    )
+            finished, result = 0, advance(out, panel * bound * width * out_bytes)
+            if not needs_lengths and ending.scaling == UNSCALED:
+                finished = bound if in_place else bound & -_BATCH
+                for at in range(0, 0 if in_place else finished * width, _BATCH):
+                    batch_ops.finish(result, at, batch_ops.load(totals, at), 1, ending)
+            for segment in range(finished, bound):
+                length = int64(scratch.counts[segment])
+                if used and ladder_of[segment]:
+                    length += owners[(ladder_of[segment] - 1) * _LADDER_FIELDS + _FULL_RUNS] * RUN
+                ops.finish(result, segment * width, ops.load(totals, segment * width), length, ending)
             for ladder in range(used):
                 ladder_of[owners[ladder * _LADDER_FIELDS + _KEY]] = 0
         restore_modes(modes)

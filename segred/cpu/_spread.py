@@ -1,111 +1,145 @@
-"""The image gradient of a few channels, added straight into the image. A list of taps would take longer than the sums.
+"""The image gradient, added straight into the image where a list of taps would be slower.
 
-Each task owns a band of the images' rows, and goes through all boxes in order. That is the fold order while no pixel
-has more taps than one run.
+Each task owns a band of the images' rows, and goes through all boxes in order. A pixel whose run is full moves its
+total to a log, whose rows are the terms of the tree's next level.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from segred._codegen import sampling
 from segred._codegen.binding import Function
 from segred._codegen.crop_steps import CropVariant, crop_toolkit, crop_variant
-from segred._codegen.lanes import Lanes, Memory, Target
+from segred._codegen.lanes import Lanes, Target
 from segred._codegen.row_dot import Sharing
 from segred._dtypes import FLOAT32, INT64, UINT8
-from segred._engine import RUN, TAPS, Crops, Pointer
+from segred._engine import RUN, TAPS, Backend, Crops, Ending, Fold, Ids, Pointer, terms_of
 from segred.cpu import _threads
-from segred.cpu._intrinsics import CPU, keep_subnormals, restore_modes, share
+from segred.cpu._intrinsics import CACHE_LINE, CPU, add_and_fetch, keep_subnormals, prefetch, restore_modes, share
 from segred.cpu._jit import kernel
 
-_DEEPEST = 8
-_WORK_PER_SAMPLE = 64
-_BANDS_PER_THREAD = 4
+_SHALLOW = 8  # channels: sorting their taps would take longer than the sums
+_DEEPEST = 512  # more would make the log larger than the list of taps
+_CACHED_BYTES = 3 << 19  # of the samples over one row of the image. Folding more by pixel reads each from memory twice
+_FEWEST_ROWS = 32
+_MOST_LANES, _BYTES_AHEAD = 64, 2048
+_WORK_PER_SAMPLE, _WORK_PER_CHANNEL = 64, 16
+_BANDS_PER_THREAD = 8
+
+
+class _Log(NamedTuple):
+    counts: Pointer  # of each pixel's taps, modulo RUN
+    totals: Pointer  # (entries, depth)
+    pixels: Pointer
+    length: Pointer
+    room: int
 
 
 def suits(crops: Crops) -> bool:
-    """Crowded pixels would only make it give up."""
-    return crops.depth <= _DEEPEST and 4 * crops.samples <= RUN // 8 * crops.batch * crops.height * crops.width
+    rows = crops.batch * crops.height
+    outgrows_cache = rows >= _FEWEST_ROWS and 4 * crops.samples * crops.depth > _CACHED_BYTES * rows
+    return crops.depth <= _SHALLOW or (outgrows_cache and crops.depth <= _DEEPEST)
 
 
-def spread(crops: Crops, nearest: bool) -> bool:
-    """Add to `crops.out`, which holds zeros. Tell whether it did: no box was bad, and no pixel crowded."""
-    counts, threads = (
-        np.zeros(crops.batch * crops.height * crops.width, UINT8),
-        _threads.thread_count(crops.samples * _WORK_PER_SAMPLE),
+def spread(backend: Backend, crops: Crops, nearest: bool) -> bool:
+    """Add to `crops.out`, which holds zeros. Tell whether every box was sound."""
+    pixels, depth, room = crops.batch * crops.height * crops.width, crops.depth, 4 * crops.samples // RUN
+    rows = room + min(room, pixels)  # the last run of a crowded pixel joins the others
+    log = _Log(
+        np.zeros(pixels, UINT8), np.empty((rows, depth), FLOAT32), np.empty(rows, INT64), np.zeros(1, INT64), room
     )
-    compiled = _spread_kernel(crop_variant(TAPS, crops, nearest, Sharing(crops.depth)))
-    return not _threads.run(compiled, threads * _BANDS_PER_THREAD if threads > 1 else 1, threads, crops, counts)
+    lanes = min(depth, _MOST_LANES)
+    compiled = _spread_kernel(crop_variant(TAPS, crops, nearest, Sharing(lanes, rest=depth % lanes)), depth == lanes)
+    threads = _threads.thread_count(crops.samples * (_WORK_PER_SAMPLE + depth * _WORK_PER_CHANNEL))
+    if _threads.run(compiled, threads * _BANDS_PER_THREAD if threads > 1 else 1, threads, crops, log):
+        return False
+    if logged := min(int(log.length[0]), room):
+        crowded, numbers = np.unique(log.pixels[:logged], return_inverse=True)
+        image, count = crops.out.reshape(pixels, depth), logged + len(crowded)
+        log.totals[logged:count] = image[crowded]  # a last run of no taps is +0, which changes no sum
+        ids = Ids(np.concatenate([numbers, np.arange(len(crowded))]), count, len(crowded), False, False)
+        terms = terms_of(log.totals[None, :count], None, count)
+        image[crowded] = backend.fold(Fold("add", FLOAT32, FLOAT32, FLOAT32), terms, ids, Ending(), keep=False)[0]
+    return True
 
 
 @functools.cache
-def _spread_kernel(variant: CropVariant) -> Function:
-    steps = crop_toolkit(CPU, variant)
-    lanes = variant.sharing.lanes
+def _spread_kernel(variant: CropVariant, one_block: bool) -> Function:
+    steps, (lanes, _, rest) = crop_toolkit(CPU, variant), variant.sharing
 
-    @CPU.bind(types.int64)
+    def over_channels(depth: Lanes, step: Callable[[Lanes, int], None]) -> None:
+        if one_block:
+            return step(depth.like(0), lanes)
+        depth.target.loop(depth.like(0), depth - rest, lanes, lambda channel: step(channel, lanes))
+        if rest:
+            step(depth - rest, rest)
+
+    def add_tap(target: Target, crops: Any, log: Any, sample: Lanes, pixel: Lanes, weight: Lanes) -> None:
+        depth = pixel.like(lanes) if one_block else crops.depth
+
+        def add(channel: Lanes, count: int) -> None:
+            at, size = sample * crops.grad_stride + channel, variant.grads.itemsize
+            for line in range(0, count * size * (lanes > _SHALLOW), CACHE_LINE):
+                prefetch.rule(target, crops.grads, at * size + (_BYTES_AHEAD + line))
+            grad = crops.grads.load(at, variant.grads, count).astype(FLOAT32)
+            term = grad if variant.nearest else grad * weight.repeat(count)
+            crops.out.store(pixel * depth + channel, crops.out.load(pixel * depth + channel, FLOAT32, count) + term)
+
+        def move(channel: Lanes, count: int) -> None:
+            log.totals.store(entry * depth + channel, crops.out.load(pixel * depth + channel, FLOAT32, count))
+            crops.out.store(pixel * depth + channel, target.zeros(FLOAT32, count))
+
+        over_channels(depth, add)
+        taps = log.counts.load(pixel, UINT8, 1) + 1
+        log.counts.store(pixel, taps)
+        with target.when(taps.equals(0), likely=False):
+            entry = add_and_fetch.rule(target, log.length, pixel.like(0), pixel.like(1)) - 1
+            with target.when(entry < log.room):  # always, unless another thread is changing the boxes
+                log.pixels.store(entry, pixel)
+                over_channels(depth, move)
+
+    @CPU.bind()
     def spread_row(
         target: Target,
         crops: Any,
-        counts: Memory,
+        log: Any,
         box: Lanes,
         image: Lanes,
         spacing: Lanes,
         row: Lanes,
         first: Lanes,
         stop: Lanes,
-    ) -> Lanes:
-        """Add one row of a crop to the image's rows from `first` to `stop`. Return nonzero if a count overflowed."""
+    ) -> None:
+        """Add one row of a crop to the image's rows from `first` to `stop`."""
         y_origin, y_step, x_origin, x_step = spacing.split()
-        y, zero = sampling.position(y_origin, y_step, row, crops.height), row.like(0)
-        grads = (box * crops.crop_height + row) * crops.crop_width
+        samples = (box * crops.crop_height + row) * crops.crop_width
 
-        def along(line: Lanes, y_weight: Lanes) -> Lanes:
-            def add_sample(column: Lanes, overflows: Lanes) -> list[Lanes]:
-                x = sampling.position(x_origin, x_step, column, crops.width)
-                grad = crops.grads.load((grads + column) * crops.grad_stride, variant.grads, lanes).astype(FLOAT32)
-
-                def add(pixel: Lanes, x_weight: Lanes) -> Lanes:
-                    term = grad if variant.nearest else grad * (y_weight * x_weight).repeat(lanes)
-                    crops.out.store(pixel * lanes, crops.out.load(pixel * lanes, FLOAT32, lanes) + term)
-                    count = counts.load(pixel, UINT8, 1).astype(INT64) + 1
-                    counts.store(pixel, count.astype(UINT8))
-                    return count >> 8
-
-                for used, pixel, weight in x.taps(variant.nearest):
-                    overflows |= target.choose(
-                        used, functools.partial(add, line * crops.width + pixel, weight), lambda: zero, True
-                    )
-                return [overflows]
-
-            return target.loop(zero, crops.crop_width, 1, add_sample, zero)[0]
+        def add_sample(line: Lanes, y_weight: Lanes, column: Lanes) -> None:
+            for used, pixel, x_weight in sampling.position(x_origin, x_step, column, crops.width).taps(variant.nearest):
+                with target.when(used, likely=True):
+                    add_tap(target, crops, log, samples + column, line * crops.width + pixel, y_weight * x_weight)
 
         # A sample's two rows of taps are different pixels, so one row after the other keeps each pixel's order.
-        overflows = zero
-        for used, y_pixel, weight in y.taps(variant.nearest):
+        for used, y_pixel, weight in sampling.position(y_origin, y_step, row, crops.height).taps(variant.nearest):
             line = image * crops.height + y_pixel
-            overflows |= target.choose(
-                used & (line >= first) & (line < stop), functools.partial(along, line, weight), lambda: zero
-            )
-        return overflows
+            with target.when(used & (line >= first) & (line < stop)):
+                target.loop(row.like(0), crops.crop_width, 1, functools.partial(add_sample, line, weight))
 
-    @kernel(variant)
-    def spread_band(task: int, tasks: int, crops: Crops, counts: Pointer) -> int:
-        modes, gives_up = keep_subnormals(), 0
+    @kernel((variant, one_block))
+    def spread_band(task: int, tasks: int, crops: Crops, log: _Log) -> int:
+        modes, faulty = keep_subnormals(), False
         first, stop = share(crops.batch * crops.height, task, tasks), share(crops.batch * crops.height, task + 1, tasks)
         for box in range(crops.count):
             image = steps.image_of(crops, box)
-            gives_up |= image < 0
-            if gives_up:
-                break
-            if image * crops.height < stop and first < (image + 1) * crops.height:
+            faulty |= image < 0
+            if image >= 0 and image * crops.height < stop and first < (image + 1) * crops.height:
                 spacing = steps.spacing_of(crops, box)
                 for row in range(crops.crop_height):
-                    gives_up |= spread_row(crops, counts, box, image, spacing, row, first, stop)
+                    spread_row(crops, log, box, image, spacing, row, first, stop)
         restore_modes(modes)
-        return gives_up
+        return faulty
 
     return spread_band
