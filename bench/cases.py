@@ -209,3 +209,26 @@ class Training(Case):
     @property
     def floor(self) -> int:
         return 2 * 4 * (self.edges * (self.width + 2) + self.nodes * self.width)
+
+
+@dataclass(frozen=True, repr=False)
+class Softmax(Case):
+    """A forward and a backward pass over attention scores with unsorted ids."""
+
+    edges: int
+    heads: int
+    nodes: int
+    spread: str = "uniform"
+    sizes = ("edges", "nodes")
+    grows = "edges"
+
+    def __repr__(self) -> str:
+        return f"gradient of softmax, {_count(self.edges)} x {self.heads} in {_count(self.nodes)}, {self.spread}"
+
+    def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
+        scores, cotangent = (_normal(rng, self.edges, self.heads) for _ in range(2))
+        return scores, _draw(rng, self.edges, self.nodes, self.spread), cotangent
+
+    @property
+    def floor(self) -> int:
+        return 4 * self.edges * (5 * self.heads + 2)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .cases import Bags, Case, Crop, Matmul, Reduction, Training
+from .cases import Bags, Case, Crop, Matmul, Reduction, Softmax, Training
 
 BY_WIDTH = {
     1: Reduction(10_000_000, 1, 1_000_000),
@@ -46,6 +46,7 @@ CROPS = [
 ]
 _GRAPH = Training(1_000_000, 64, 100_000)
 TRAINING = [_GRAPH, replace(_GRAPH, spread="Zipf"), replace(_GRAPH, operation="mean"), replace(_GRAPH, operation="max")]
+SOFTMAXES = [Softmax(1_000_000, 8, 100_000, spread) for spread in SPREADS[:2]]
 
 # One or two of each family.
 TYPICAL = [BY_WIDTH[1], BY_WIDTH[64], replace(BY_WIDTH[64], spread="sorted"), BAGS[2], _SQUARE, *CROPS[:3]]

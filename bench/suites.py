@@ -51,7 +51,7 @@ class Crops(_Race):
 
 
 class Gradients(_Race):
-    params: ClassVar = [DEVICES, catalogue.TRAINING, CONTESTANTS]
+    params: ClassVar = [DEVICES, catalogue.TRAINING + catalogue.SOFTMAXES, CONTESTANTS]
 
 
 class Variations(_Race):

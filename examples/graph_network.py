@@ -1,4 +1,4 @@
-"""Trains a small graph network in PyTorch, twice at each of two thread counts, and prints a hash of the weights.
+"""Trains a graph attention network in PyTorch, twice at each of two thread counts, and prints a hash of the weights.
 
 Each node belongs to one of a few communities. Its own features hardly show which, but most of its edges stay inside.
 Every sum over edges or nodes is segred's, so that no sum depends on how threads share the work.
@@ -11,7 +11,7 @@ import torch
 
 import segred
 
-NODES, EDGES, CLASSES, WIDTH, STEPS = 4000, 120_000, 4, 16, 40
+NODES, EDGES, CLASSES, WIDTH, HEADS, STEPS = 4000, 120_000, 4, 16, 4, 40
 
 
 def make_graph() -> tuple[torch.Tensor, torch.Tensor, segred.Segments, segred.Segments]:
@@ -35,16 +35,28 @@ class Linear(torch.nn.Module):
         return segred.sparse_dense_matmul(rows, self.weight)
 
 
+class Attention(torch.nn.Module):
+    """Each head averages its share of the neighbours' columns, by scores that both ends of an edge add to."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values, self.as_source, self.as_target = Linear(WIDTH, WIDTH), Linear(WIDTH, HEADS), Linear(WIDTH, HEADS)
+
+    def forward(self, nodes: torch.Tensor, sources: segred.Segments, targets: segred.Segments) -> torch.Tensor:
+        scores = segred.gather(self.as_source(nodes), sources) + segred.gather(self.as_target(nodes), targets)
+        shares = segred.unsorted_segment_softmax(torch.nn.functional.leaky_relu(scores, 0.25), targets)  # (E, H)
+        messages = segred.gather(self.values(nodes).view(NODES, HEADS, -1), sources)  # (E, H, D)
+        return segred.unsorted_segment_sum(messages, targets, weights=shares).view(NODES, WIDTH)
+
+
 class Network(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.first, self.second = Linear(WIDTH, WIDTH), Linear(WIDTH, CLASSES)
+        self.attention, self.classes = Attention(), Linear(WIDTH, CLASSES)
 
     def forward(self, nodes: torch.Tensor, sources: segred.Segments, targets: segred.Segments) -> torch.Tensor:
-        def from_neighbours(values: torch.Tensor) -> torch.Tensor:
-            return segred.unsorted_segment_mean(segred.gather(values, sources), targets)
-
-        return from_neighbours(self.second(from_neighbours(self.first(nodes)).relu()))
+        hidden = self.attention(nodes, sources, targets).relu()
+        return segred.unsorted_segment_mean(segred.gather(self.classes(hidden), sources), targets)
 
 
 def train(threads: int) -> str:

@@ -8,7 +8,16 @@ from segred._determinism import deterministic_mode
 from segred._gather import gather
 from segred._matmul import sparse_dense_matmul
 from segred._matrices import COO, CSR
+from segred._positions import segment_argmax, segment_argmin, unsorted_segment_argmax, unsorted_segment_argmin
 from segred._segments import Segments
+from segred._softmax import (
+    segment_log_softmax,
+    segment_logsumexp,
+    segment_softmax,
+    unsorted_segment_log_softmax,
+    unsorted_segment_logsumexp,
+    unsorted_segment_softmax,
+)
 from segred._sorted import segment_max, segment_mean, segment_min, segment_prod, segment_sqrt_n, segment_sum
 from segred._sparse import sparse_segment_mean, sparse_segment_sqrt_n, sparse_segment_sum
 from segred._stack import stack, unstack
@@ -21,6 +30,7 @@ from segred._unsorted import (
     unsorted_segment_sqrt_n,
     unsorted_segment_sum,
 )
+from segred._variance import segment_std, segment_var, unsorted_segment_std, unsorted_segment_var
 from segred._vjp import vjp
 
 __version__ = "0.1.0"
@@ -36,12 +46,19 @@ __all__ = [
     "cuda",
     "deterministic_mode",
     "gather",
+    "segment_argmax",
+    "segment_argmin",
+    "segment_log_softmax",
+    "segment_logsumexp",
     "segment_max",
     "segment_mean",
     "segment_min",
     "segment_prod",
+    "segment_softmax",
     "segment_sqrt_n",
+    "segment_std",
     "segment_sum",
+    "segment_var",
     "sparse_dense_matmul",
     "sparse_segment_mean",
     "sparse_segment_sqrt_n",
@@ -50,12 +67,19 @@ __all__ = [
     "testing",
     "to_numpy",
     "unique_segment_sum",
+    "unsorted_segment_argmax",
+    "unsorted_segment_argmin",
+    "unsorted_segment_log_softmax",
+    "unsorted_segment_logsumexp",
     "unsorted_segment_max",
     "unsorted_segment_mean",
     "unsorted_segment_min",
     "unsorted_segment_prod",
+    "unsorted_segment_softmax",
     "unsorted_segment_sqrt_n",
+    "unsorted_segment_std",
     "unsorted_segment_sum",
+    "unsorted_segment_var",
     "unstack",
     "vjp",
 ]

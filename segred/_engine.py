@@ -165,8 +165,8 @@ class Backend(Protocol):
 
     def zeros(self, shape: Shape, dtype: DType, keep: bool = True) -> Array: ...
 
-    def one(self, dtype: DType) -> Array:
-        """Return an array of one integer 1, for this call only."""
+    def integer(self, value: int, dtype: DType) -> Array:
+        """Return an array of one integer that is not negative, for this call only."""
 
     def assign(self, out: Array, source: Array) -> None:
         """Copy one contiguous array to another, converting it."""
@@ -232,8 +232,12 @@ class Backend(Protocol):
     def fold(self, fold: Fold, terms: Terms, by: Ids | Grouping, ending: Ending, keep: bool = True) -> Array:
         """Return the (panels, segments, width) results. Without `keep` they last for this call only."""
 
-    def gather(self, terms: Terms, dtype: DType, keep: bool = True) -> Array:
-        """Return the (panels, count, width) terms themselves. One whose index is out of range is 0."""
+    def gather(self, terms: Terms, dtype: DType, keep: bool = True, rule: str | None = None) -> Array:
+        """Return the (panels, count, width) terms themselves. One whose index is out of range is 0.
+
+        An elementwise `rule` takes the place of the multiplication. There is then a weight of any type for each
+        element, as the rule's first operand, and an index out of range is no fault.
+        """
 
     def row_dot(self, left: Terms, right: Terms, groups: int, dtype: DType) -> Array:
         """Return the (panels, count, groups) dots of equal shares of two rows, computed in `dtype`."""

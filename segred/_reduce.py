@@ -6,9 +6,10 @@ from segred import _arguments
 from segred._arrays import as_array, exported, require_together
 from segred._determinism import SEGMENTS, as_flag
 from segred._dispatch import apply, settle
-from segred._dtypes import native
+from segred._dtypes import INT64, component, native
 from segred._primitives import folds
 from segred._primitives.index import Index
+from segred._primitives.statistics import Statistic
 from segred._primitives.sums import Reduce
 from segred._segments import index_of
 from segred._small import reduce_small
@@ -48,10 +49,7 @@ def reduce_segments(
     data = as_array(data, "data")
     dtype, fill = folds.default_result(operation, native(data.dtype), is_sorted)
     fill = fill if fill_value is None else _arguments.fill_bits(fill_value, dtype, "fill_value")
-    rule = {"may_drop": not is_sorted, "ascending": is_sorted, "advice": family.advice.format(operation)}
-    by, rows = index_of(segment_ids, "segment_ids", _arguments.as_segment_count(num_segments), validate, **rule), None
-    if is_sorted and len(by.shape) != 1:
-        raise ValueError(f"segment_ids must be 1-D for {family.prefix}{operation}, not of shape {by.shape}")
+    by, rows = _index(family, operation, segment_ids, num_segments, validate), None
     if family is SPARSE:
         indices = _arguments.as_indices(indices, data.shape, by.shape)
         rows, terms_shape = (
@@ -67,3 +65,33 @@ def reduce_segments(
     require_together(operands)
     setting = settle(deterministic, list(operands.values()), SEGMENTS)
     return exported(apply(Reduce(operation, data, weights, rows, by, axis, dtype, setting, fill)))
+
+
+def segment_statistic(
+    family: Family,
+    operation: str,
+    data: Any,
+    segment_ids: Any,
+    num_segments: int | None,
+    axis: int,
+    deterministic: bool | None,
+    validate: bool,
+    ddof: int = 0,
+) -> Any:
+    data, ddof = as_array(data, "data"), _arguments.as_count(ddof, "ddof")
+    if operation not in ("var", "std"):
+        folds.require_order(operation, data.dtype)
+    dtype = INT64 if operation in ("argmin", "argmax") else component(folds.float_type(native(data.dtype)))
+    by = _index(family, operation, segment_ids, num_segments, as_flag(validate, "validate"))
+    axis = _arguments.as_ids_axis(axis, data.shape, by.shape)
+    require_together({"data": data, "segment_ids": by.given})
+    setting = settle(deterministic, [data, by.given], SEGMENTS)
+    return exported(apply(Statistic(operation, data, by, axis, dtype, setting, ddof)))
+
+
+def _index(family: Family, operation: str, segment_ids: Any, num_segments: int | None, validate: bool) -> Index:
+    rule = {"may_drop": not family.is_sorted, "ascending": family.is_sorted, "advice": family.advice.format(operation)}
+    by = index_of(segment_ids, "segment_ids", _arguments.as_segment_count(num_segments), validate, **rule)
+    if family.is_sorted and len(by.shape) != 1:
+        raise ValueError(f"segment_ids must be 1-D for {family.prefix}{operation}, not of shape {by.shape}")
+    return by

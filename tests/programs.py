@@ -46,7 +46,7 @@ def _reduction(name, ids, weights=None, data=(6, 3), **options):
         selection = [put(INDICES)] if name.startswith("sparse") else []
         return getattr(segred, name)(data, *selection, put(ids), 4, **more, **options)
 
-    return Program(function, (data,) if weights is None else (data, weights), not name.endswith(("min", "max")))
+    return Program(function, (data,) if weights is None else (data, weights), not name.endswith(("min", "max", "exp")))
 
 
 def _matmul(kind, adjoint_a, adjoint_b, columns=(3,)):
@@ -69,6 +69,14 @@ PROGRAMS = {
     "prod": _reduction("unsorted_segment_prod", UNSORTED),
     "max": _reduction("unsorted_segment_max", UNSORTED, fill_value=0),
     "min": _reduction("segment_min", SORTED),
+    "softmax": _reduction("unsorted_segment_softmax", UNSORTED, None, (6, 4)),
+    "softmax, as many segments as found": Program(
+        lambda put, x: segred.segment_softmax(x, put(SORTED)), ((6,),), False
+    ),
+    "log_softmax": _reduction("unsorted_segment_log_softmax", UNSORTED, None, (3, 6), axis=1),
+    "logsumexp": Program(lambda put, x: segred.segment_logsumexp(x, put(SORTED.clip(0, 1)), 2), ((6, 3),), False),
+    "var": _reduction("segment_var", SORTED),
+    "std": _reduction("unsorted_segment_std", UNSORTED, ddof=1),
     "sparse sum": _reduction("sparse_segment_sum", SORTED, (6,), (4, 3)),
     "sparse sqrt_n": _reduction("sparse_segment_sqrt_n", SORTED, (6,), (4, 3)),
     "Segments": Program(lambda put, x: segred.segment_mean(x, segred.Segments(put(UNSORTED), 4)), ((6, 3),)),

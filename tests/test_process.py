@@ -173,7 +173,8 @@ def test_docstring_examples(name):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "sparse", "crop", "gradients", "frameworks"))]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("api", "statistics", "sparse", "crop", "gradients", "frameworks"))],
 )
 def test_manual_examples(page):
     failed, tried = doctest.testfile(str(ROOT / page), module_relative=False, globs={"np": np, "segred": segred})

@@ -65,6 +65,8 @@ ORDERED = {
         MapVariant("mean", INT64, ((INT64, True), (INT64, False), (FLOAT64, True)), 2)
     ),
     "multiply": lambda: _elementwise.map_kernel(MapVariant("multiply", FLOAT16, ((FLOAT32, True), (FLOAT16, True)), 4)),
+    "exp": lambda: _gather.gather_kernel(variant("exp of difference", FLOAT32, 4, PER_ELEMENT, INT32)),
+    "log": lambda: _elementwise.map_kernel(MapVariant("log", FLOAT64, ((FLOAT64, True),), 2)),
     "row dot": lambda: _row_dot.dot_kernel(
         DotVariant(variant("add", FLOAT32, 1), variant("add", FLOAT32, 1, indices=INT32), Sharing(4, 8))
     ),

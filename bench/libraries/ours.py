@@ -8,7 +8,7 @@ import numpy as np
 
 import segred
 
-from ..cases import Bags, Case, Crop, Matmul, Reduction, Training
+from ..cases import Bags, Case, Crop, Matmul, Reduction, Softmax, Training
 from ..peers import Peer
 
 
@@ -49,18 +49,22 @@ def crop(case: Crop, peer: Peer) -> Callable[[], Any]:
     return functools.partial(*calls[case.operation], deterministic=peer.deterministic)
 
 
-def training(case: Training, peer: Peer) -> Callable[[], Any]:
+def _backward_of(forward: Callable[..., Any], case: Case, peer: Peer) -> Callable[[], Any]:
     """Where PyTorch is at hand, this is a step of its autograd."""
-    reduce = getattr(segred, f"unsorted_segment_{case.operation}")
-
-    def forward(nodes: Any, sources: Any, targets: Any) -> Any:
-        with segred.deterministic_mode(peer.deterministic):
-            return reduce(segred.gather(nodes, sources), targets, case.nodes)
-
+    forward = segred.deterministic_mode(peer.deterministic)(forward)
     try:
         from .with_torch import backward_of
 
         return backward_of(forward, case, peer)
     except (ImportError, NotImplementedError):
-        nodes, sources, targets, cotangent = _placed(case, peer)
-        return lambda: segred.vjp(lambda x: forward(x, sources, targets), nodes)[1](cotangent)[0]
+        primal, *ids, cotangent = _placed(case, peer)
+        return lambda: segred.vjp(lambda x: forward(x, *ids), primal)[1](cotangent)[0]
+
+
+def training(case: Training, peer: Peer) -> Callable[[], Any]:
+    reduce = getattr(segred, f"unsorted_segment_{case.operation}")
+    return _backward_of(lambda nodes, sources, ids: reduce(segred.gather(nodes, sources), ids, case.nodes), case, peer)
+
+
+def softmax(case: Softmax, peer: Peer) -> Callable[[], Any]:
+    return _backward_of(lambda scores, ids: segred.unsorted_segment_softmax(scores, ids, case.nodes), case, peer)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..cases import Bags, Case, Reduction, Training
+from ..cases import Bags, Case, Reduction, Softmax, Training
 from ..peers import Peer
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the other contestants need the GPU's memory too
@@ -49,10 +49,22 @@ def bags(case: Bags, peer: Peer) -> Callable[[], Any]:
     return _compiled(lambda table, indices, ids: _reduce("sum", table[indices], ids, case.bags, True), case, peer)
 
 
-def training(case: Training, peer: Peer) -> Callable[[], Any]:
-    def both(nodes: Any, sources: Any, targets: Any, cotangent: Any) -> Any:
-        out, pullback = jax.vjp(lambda x: _reduce(case.operation, x[sources], targets, case.nodes), nodes)
-        return out, pullback(cotangent)[0]  # XLA would drop a forward pass that is not returned
+def _backward_of(forward: Callable[..., Any], case: Case, peer: Peer) -> Callable[[], Any]:
+    def both(primal: Any, *others: Any) -> Any:
+        out, pullback = jax.vjp(lambda x: forward(x, *others[:-1]), primal)
+        return out, pullback(others[-1])[0]  # XLA would drop a forward pass that is not returned
 
     compiled = _compiled(both, case, peer)
     return lambda: compiled()[1]
+
+
+def training(case: Training, peer: Peer) -> Callable[[], Any]:
+    return _backward_of(lambda x, sources, ids: _reduce(case.operation, x[sources], ids, case.nodes), case, peer)
+
+
+def softmax(case: Softmax, peer: Peer) -> Callable[[], Any]:
+    def forward(scores: Any, ids: Any) -> Any:
+        powers = jnp.exp(scores - _reduce("max", jax.lax.stop_gradient(scores), ids, case.nodes)[ids])
+        return powers / _reduce("sum", powers, ids, case.nodes)[ids]
+
+    return _backward_of(forward, case, peer)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..cases import Bags, Matmul, Reduction, Training
+from ..cases import Bags, Case, Matmul, Reduction, Softmax, Training
 from ..peers import Peer
 
 torch.utils.deterministic.fill_uninitialized_memory = False
@@ -67,14 +67,22 @@ def matmul(case: Matmul, peer: Peer) -> Callable[[], Any]:
     return _in_mode(lambda: tensor @ b, peer)
 
 
-def backward_of(forward: Callable[..., torch.Tensor], case: Training, peer: Peer) -> Callable[[], Any]:
-    nodes, sources, targets, cotangent = (_tensor(each, peer) for each in case.inputs())
-    arguments = nodes.requires_grad_(), sources.long(), targets.long()
-    return lambda: torch.autograd.grad(forward(*arguments), nodes, cotangent)[0]
+def backward_of(forward: Callable[..., torch.Tensor], case: Case, peer: Peer) -> Callable[[], Any]:
+    primal, *ids, cotangent = (_tensor(each, peer) for each in case.inputs())
+    arguments = primal.requires_grad_(), *(each.long() for each in ids)
+    return lambda: torch.autograd.grad(forward(*arguments), primal, cotangent)[0]
 
 
 def training(case: Training, peer: Peer) -> Callable[[], Any]:
     def forward(nodes: torch.Tensor, sources: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return _scatter(case.operation, nodes.index_select(0, sources), targets, case.nodes)
+
+    return _in_mode(backward_of(forward, case, peer), peer)
+
+
+def softmax(case: Softmax, peer: Peer) -> Callable[[], Any]:
+    def forward(scores: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        powers = (scores - _scatter("max", scores.detach(), ids, case.nodes).index_select(0, ids)).exp()
+        return powers / _scatter("sum", powers, ids, case.nodes).index_select(0, ids)
 
     return _in_mode(backward_of(forward, case, peer), peer)

@@ -1,58 +1,14 @@
-"""The fixed table of elementwise rules, and how a kernel walks operands that broadcast."""
+"""How a kernel walks operands that broadcast, to apply an elementwise rule."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from segred._codegen import rules
 from segred._codegen.binding import Compiler, quotient_of, toolkit
-from segred._codegen.lanes import Lanes, Memory, Target, complex_from, where
-from segred._dtypes import BOOL, UINT8, DType, finite_range, widened
+from segred._codegen.element_rules import RULES
+from segred._codegen.lanes import Lanes, Memory, Target
+from segred._dtypes import DType
 from segred._engine import Array, Pointer
-
-
-def _converted(out: DType, x: Lanes) -> Lanes:
-    return (x.parts()[0] if x.dtype.kind == "c" and out.kind != "c" else x).astype(out)
-
-
-def _conjugate(x: Lanes) -> Lanes:
-    real, imag = x.parts()
-    return complex_from(real, -imag)
-
-
-def _saturated(out: DType, x: Lanes) -> Lanes:
-    (lowest, highest), (own_lowest, own_highest) = finite_range(out), finite_range(x.dtype)
-    lowest, highest = max(lowest, own_lowest), min(highest, own_highest)
-    return where(x < lowest, x.like(lowest), where(x > highest, x.like(highest), x)).astype(out)
-
-
-def _equal(out: DType, x: Lanes, y: Lanes) -> Lanes:
-    one = x.target.constant(1, UINT8, len(x))
-    return where(x.astype(widened(x.dtype)).equals(y.astype(widened(x.dtype))), one, one.like(0)).view(BOOL)
-
-
-def _arithmetic(rule: Callable[..., Lanes]) -> Callable[..., Lanes]:
-    """Compute in the first operand's accumulation type, and round once."""
-    return lambda out, x, *others: _converted(out, rule(*(each.astype(widened(x.dtype)) for each in (x, *others))))
-
-
-# Each takes the result's type and up to three operands.
-RULES: dict[str, Callable[..., Lanes]] = {
-    "copy": _converted,  # of a complex number to a real one, its real part
-    "saturate": _saturated,
-    "equal": _equal,
-    "keep": lambda out, x, mask: where(mask.differs(0), x, x.target.zeros(x.dtype, len(x))).astype(out),
-    "conjugate": _arithmetic(_conjugate),
-    "negate": _arithmetic(Lanes.__neg__),
-    "root": _arithmetic(rules.root),
-    "add": _arithmetic(Lanes.__add__),
-    "subtract": _arithmetic(Lanes.__sub__),
-    "multiply": _arithmetic(Lanes.__mul__),
-    "divide": _arithmetic(lambda x, y: rules.divide(x.dtype, False, x, y)),
-    # The last step of a mean or a sqrt_n: a total, its divisor, and for integers perhaps an estimate.
-    "mean": lambda out, *operands: rules.divide(out, False, *operands),
-    "sqrt_n": lambda out, *operands: rules.divide(out, True, *operands),
-}
 
 _OPERANDS, _AXES = 3, 4
 _Outer = tuple[int, int, int]

@@ -7,6 +7,7 @@ from numba import types
 
 from segred._codegen import rules
 from segred._codegen.binding import Compiler, LanesType, toolkit
+from segred._codegen.element_rules import between_term_and_segment
 from segred._codegen.lanes import Lanes, Memory, Target, where
 from segred._dtypes import DType, unsigned, widened
 from segred._engine import Ending, Fold, Terms
@@ -42,9 +43,11 @@ def packed_variant(fold: Fold, terms: Terms, lanes: int) -> Variant:
     )
 
 
-def gathering(terms: Terms, out: DType) -> Fold:
-    """Return the types of a gather. Values of one size that move as they are share them."""
+def gathering(terms: Terms, out: DType, rule: str | None) -> Fold:
+    """Return the types of a gather, with any rule in place of the fold's. Values that move as they are share them."""
     data = terms.data.dtype
+    if rule:
+        return Fold(rule, data, terms.weights.dtype, out)
     if terms.weights is not None or data != out:
         return Fold("add", data, widened(data), out)
     bits = unsigned(data) if data.itemsize <= 8 else data
@@ -132,6 +135,8 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
         if variant.weighting == UNWEIGHTED:
             return values.astype(fold.out)
         weight = read_weight(target, terms, panel, item, weight_group(target, terms, column))
+        if fold.combine != "add":
+            return between_term_and_segment(fold.combine, fold.out, weight, values, item, row < 0)
         return weigh(target, values, target.choose(row < 0, lambda: weight.like(0), lambda: weight)).astype(fold.out)
 
     @compiler.bind(accumulated)

@@ -70,11 +70,15 @@ def _run(form: str, sizes: Sequence[int], tensors: Sequence[torch.Tensor]) -> li
         return run(put_together(parsed(form), [view(each) for each in tensors], sizes), lender, lender.deliver)
 
 
+def _has_open_shape(call: Any) -> bool:
+    return hasattr(call, "by") and call.by.bound is None and not getattr(call, "is_per_term", False)
+
+
 def _describe(form: str, sizes: Sequence[int], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     call = put_together(parsed(form), [spec_of(each) for each in tensors], sizes)
     if isinstance(call, Unique):
         specs = call.specs(torch.library.get_ctx().new_dynamic_size())
-    elif hasattr(call, "by") and call.by.bound is None and not tensors[0].is_meta:
+    elif _has_open_shape(call) and not tensors[0].is_meta:
         specs = call._replace(by=call.by._replace(bound=torch.library.get_ctx().new_dynamic_size())).specs()
     else:
         specs = call.specs()

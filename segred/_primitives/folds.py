@@ -20,6 +20,7 @@ from segred._engine import (
     Terms,
     terms_of,
 )
+from segred._primitives.checks import Resolved
 
 _COMBINE = {"sum": "add", "mean": "add", "sqrt_n": "add", "prod": "multiply", "min": "min", "max": "max"}
 _SCALING = {"mean": BY_COUNT, "sqrt_n": BY_ROOT}
@@ -34,13 +35,24 @@ class Reduction(NamedTuple):
 def default_result(operation: str, dtype: DType, is_sorted: bool) -> tuple[DType, int]:
     """Return the result's type, and the bits of an empty segment's min or max."""
     if operation in ("min", "max"):
-        if dtype.kind == "c":
-            raise TypeError(f"data of dtype {dtype} has no {operation}, since complex numbers have no order")
+        require_order(operation, dtype)
         return dtype, fill_bits(0 if is_sorted else finite_range(dtype)[operation == "min"], dtype, "fill_value")
     out = INT64 if dtype == BOOL else dtype
     if is_integral(dtype) and (operation == "sqrt_n" or (operation == "mean" and not is_sorted)):
-        out = FLOAT32 if out.itemsize <= 2 else FLOAT64
+        out = float_type(dtype)
     return out, 0
+
+
+def float_type(dtype: DType) -> DType:
+    """Return the type of a result with a fraction. Bools count as int64."""
+    if not is_integral(dtype):
+        return dtype
+    return FLOAT32 if dtype.itemsize <= 2 and dtype != BOOL else FLOAT64
+
+
+def require_order(operation: str, dtype: DType) -> None:
+    if dtype.kind == "c":
+        raise TypeError(f"data of dtype {dtype} has no {operation}, since complex numbers have no order")
 
 
 def sum_type(dtype: DType) -> DType:
@@ -81,10 +93,16 @@ def scratch_per_result(reduction: Reduction, weighted: bool) -> int:
     return 0 if accumulator == reduction.fold.out else accumulator.itemsize
 
 
+def best_form(backend: Backend, by: Resolved, row_bytes: int) -> Ids | Grouping:
+    """Choose between the ids and the grouping that a `Segments` holds, for rows that are read in turn."""
+    is_shuffled = by.index.ids is not None and by.index.order is not None
+    return by.ids if is_shuffled and backend.prefers_ids(row_bytes) else by.by
+
+
 def terms(backend: Backend, layout: Layout, accumulator: DType) -> Terms:
     data, indices, count, axis = layout.data, layout.indices, math.prod(layout.along), len(layout.before)
     if data is None:
-        return _ones(backend, count, accumulator)
+        return ones(backend, count, accumulator)
     if indices is not None:
         data, indices = backend.narrowed(data, axis, indices)
     rows = count if indices is None else data.shape[axis]
@@ -115,7 +133,7 @@ def _quotient(backend: Backend, reduction: Reduction, layout: Layout, terms: Ter
         if not is_integral(fold.out):
             weights = float_weights
     if weights is None:
-        divisor_terms = _ones(backend, count, INT64)
+        divisor_terms = ones(backend, count, INT64)
     else:
         divisor_terms = terms_of(weights, None, count, weights if ending.scaling == BY_ROOT else None)
     divisors = total(divisor_terms, divisor_terms.data.dtype)
@@ -126,8 +144,8 @@ def _quotient(backend: Backend, reduction: Reduction, layout: Layout, terms: Ter
     return backend.map("sqrt_n" if ending.scaling == BY_ROOT else "mean", operands, shape, fold.out)
 
 
-def _ones(backend: Backend, count: int, dtype: DType) -> Terms:
-    return terms_of(backend.one(dtype).reshape((1, 1, 1)), None, count)._replace(row_stride=0)
+def ones(backend: Backend, count: int, dtype: DType) -> Terms:
+    return terms_of(backend.integer(1, dtype).reshape((1, 1, 1)), None, count)._replace(row_stride=0)
 
 
 def _weights(backend: Backend, layout: Layout, dtype: DType) -> Array | None:

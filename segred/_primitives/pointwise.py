@@ -14,7 +14,7 @@ from segred._primitives.calls import Operand, Spec, record
 
 @record
 class Map(NamedTuple):
-    """Apply a rule of `_codegen.elementwise`. Operands line up with the result's first axes, and broadcast."""
+    """Apply a rule of `_codegen.element_rules`. Operands line up with the result's first axes, and broadcast."""
 
     rule: str
     x: Operand

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from segred._arguments import count_of_segments, require_room
 from segred._dtypes import DType, native, widened
-from segred._engine import Array, Backend, Grouping, Ids, Shape, Terms
+from segred._engine import Array, Backend, Grouping, Shape, Terms
 from segred._primitives import folds
 from segred._primitives.calls import Operand, Setting, Spec, record
 from segred._primitives.checks import Checks, Resolved
@@ -62,10 +62,8 @@ class Reduce(NamedTuple):
             checks.finish()
             return [backend.empty(shape, self.dtype)]
 
-        layout, grouped = (
-            Layout(self.data, None, self.weights, before, self.by.shape, after),
-            self._best_form(backend, by, after),
-        )
+        layout = Layout(self.data, None, self.weights, before, self.by.shape, after)
+        grouped = by.by if self.rows else folds.best_form(backend, by, math.prod(after) * widened(self.dtype).itemsize)
         if self.rows is not None and self.by.partners is not None and isinstance(grouped, Grouping):
             # The kept sort has the indices in order. The weights may have changed since.
             layout = layout._replace(
@@ -77,10 +75,6 @@ class Reduce(NamedTuple):
         out = folds.reduce(backend, reduction, layout, grouped)
         checks.finish(None if by.is_grouped else by)
         return [out.reshape(shape)]
-
-    def _best_form(self, backend: Backend, by: Resolved, after: Shape) -> Ids | Grouping:
-        is_shuffled = self.by.ids is not None and self.by.order is not None and self.rows is None
-        return by.ids if is_shuffled and backend.prefers_ids(math.prod(after) * widened(self.dtype).itemsize) else by.by
 
     def _weights_in(self, backend: Backend, order: Array) -> Array:
         weights, dtype = self.weights, native(self.weights.dtype)

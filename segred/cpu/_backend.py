@@ -70,8 +70,8 @@ class CpuBackend:
     def zeros(self, shape: Shape, dtype: DType, keep: bool = True) -> Array:
         return np.zeros(shape, dtype)
 
-    def one(self, dtype: DType) -> Array:
-        return np.ones(1, dtype)
+    def integer(self, value: int, dtype: DType) -> Array:
+        return np.full(1, value, dtype)
 
     def assign(self, out: Array, source: Array) -> None:
         out[...] = source
@@ -181,9 +181,9 @@ class CpuBackend:
         out = self.fold(fold._replace(data=FLOAT32, out=FLOAT32), terms, by, ending._replace(fill=int(fill)))
         return self.contiguous(out, fold.out, out.shape)
 
-    def gather(self, terms: Terms, dtype: DType, keep: bool = True) -> Array:
+    def gather(self, terms: Terms, dtype: DType, keep: bool = True, rule: str | None = None) -> Array:
         out = self.empty((terms.panels, terms.count, terms.width), _handled(dtype), keep)
-        self._faulty |= _gather.gather(_readable_terms(terms), out)
+        self._faulty |= _gather.gather(_readable_terms(terms), out, rule) and not rule
         return self.contiguous(out, dtype, out.shape)
 
     def row_dot(self, left: Terms, right: Terms, groups: int, dtype: DType) -> Array:
@@ -219,4 +219,6 @@ def _handled(dtype: DType) -> DType:
 
 def _readable_terms(terms: Terms) -> Terms:
     dtype = _handled(terms.data.dtype)
+    if terms.weights is not None:
+        terms = terms._replace(weights=terms.weights.astype(_handled(terms.weights.dtype), copy=False))
     return terms if terms.data.dtype == dtype and _layout.has_plain_rows(terms.data) else _layout.copied(terms, dtype)

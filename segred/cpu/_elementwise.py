@@ -10,7 +10,7 @@ from segred.cpu import _threads
 from segred.cpu._intrinsics import CPU, clamp, keep_subnormals, lanes_within, restore_modes, share
 from segred.cpu._jit import kernel
 
-_MOST_LANES = 8
+_MOST_LANES = 16  # two AVX2 registers of float32, whose chains of steps overlap
 _WORK_PER_ELEMENT = 12
 
 

@@ -13,10 +13,10 @@ _ROWS_AHEAD = 16
 _WORK_PER_ROW = 16
 
 
-def gather(terms: Terms, out: Array) -> bool:
+def gather(terms: Terms, out: Array, rule: str | None) -> bool:
     """Fill `out`, and tell whether any index was out of range."""
     lanes = lanes_within(min(stretch_of(terms), CACHE_LINE // out.itemsize))
-    compiled = _gather_kernel(variant_for(gathering(terms, out.dtype), terms, lanes), lanes == terms.width)
+    compiled = _gather_kernel(variant_for(gathering(terms, out.dtype, rule), terms, lanes), lanes == terms.width)
     return bool(out.size) and _threads.spread(
         compiled, 2 * out.nbytes + terms.panels * terms.count * _WORK_PER_ROW, terms, out, stretch_of(terms)
     )

@@ -63,8 +63,8 @@ class CudaBackend:
     def zeros(self, shape: Shape, dtype: DType, keep: bool = True) -> Array:
         return self._queue.zeros(shape, dtype, keep)
 
-    def one(self, dtype: DType) -> Array:
-        return self._queue.one(dtype)
+    def integer(self, value: int, dtype: DType) -> Array:
+        return self._queue.integer(value, dtype)
 
     def assign(self, out: Array, source: Array) -> None:
         _copy.assign(self._queue, out, source)
@@ -179,9 +179,9 @@ class CudaBackend:
         launch(self._queue, fold, terms, by, ending, out)
         return out
 
-    def gather(self, terms: Terms, dtype: DType, keep: bool = True) -> Array:
+    def gather(self, terms: Terms, dtype: DType, keep: bool = True, rule: str | None = None) -> Array:
         out = self._queue.empty((terms.panels, terms.count, terms.width), dtype, keep)
-        _gather.gather(self._queue, terms, out, self._report)
+        _gather.gather(self._queue, terms, out, rule, self._report)
         return out
 
     def spread(self, crops: Crops, grads: Array, nearest: bool) -> None:

@@ -17,8 +17,8 @@ _THREADS = 256
 _BATCH = 4
 
 
-def gather(queue: Queue, terms: Terms, out: DeviceArray, report: DeviceArray) -> None:
-    fold = gathering(terms, out.dtype)
+def gather(queue: Queue, terms: Terms, out: DeviceArray, rule: str | None, report: DeviceArray) -> None:
+    fold = gathering(terms, out.dtype, rule)
     lanes = widest_lanes(fold, terms)
     pieces = out.size // lanes
     blocks = -(-pieces // (_THREADS * _BATCH))
@@ -28,6 +28,7 @@ def gather(queue: Queue, terms: Terms, out: DeviceArray, report: DeviceArray) ->
 @functools.cache
 def gather_kernel(variant: Variant) -> Kernel:
     ops, lanes = fold_toolkit(GPU, variant), variant.lanes
+    reports = variant.fold.combine == "add"
     declare_batch = registers(ops.results, _BATCH)
 
     @kernel(_THREADS, variant, report=INT64)
@@ -44,7 +45,7 @@ def gather_kernel(variant: Variant) -> Kernel:
         for k in range(_BATCH):
             if first + k * _THREADS < pieces:
                 ops.store(out, (first + k * _THREADS) * lanes, batch[k])
-        if faulty:
+        if faulty and reports:
             report[FAULT] = 1
 
     return gather_rows

@@ -105,10 +105,11 @@ class Queue:
             checked(driver.cuMemsetD8Async(result.address, 0, result.nbytes, self.stream.handle))
         return result
 
-    def one(self, dtype: DType) -> DeviceArray:
-        """Return an integer 1. Unlike an upload, this can be captured in a CUDA graph."""
+    def integer(self, value: int, dtype: DType) -> DeviceArray:
+        """Return an array of one integer. Unlike an upload, this can be captured in a CUDA graph."""
         result = self.zeros((1,), dtype)
-        checked(driver.cuMemsetD8Async(result.address, 1, 1, self.stream.handle))
+        for place, byte in enumerate(value.to_bytes(dtype.itemsize, "little").rstrip(b"\0")):
+            checked(driver.cuMemsetD8Async(result.address + place, byte, 1, self.stream.handle))
         return result
 
     def upload(self, values: NDArray[Any], keep: bool = False) -> DeviceArray:

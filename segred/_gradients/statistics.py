@@ -1,0 +1,95 @@
+"""The rules of the softmax family and of the variances."""
+
+from segred._dispatch import apply, with_known_bound
+from segred._dtypes import BOOL, DType, native, widened
+from segred._gradients.steps import (
+    Chain,
+    Step,
+    chain_of,
+    itself,
+    mapped,
+    needs_operand,
+    needs_result,
+    pullback,
+    then,
+    transpose,
+)
+from segred._primitives.calls import Operand, Spec
+from segred._primitives.pointwise import Map
+from segred._primitives.statistics import SLOPE, Center, Statistic
+from segred._primitives.sums import Gather, Reduce
+
+
+def _reads_result(call: Statistic) -> bool:
+    """A result that was rounded to a half type is worked out again."""
+    return call.operation in ("softmax", "log_softmax", "std") and call.dtype == widened(call.dtype)
+
+
+needs_result.register(Statistic, _reads_result)
+
+
+@needs_operand.register
+def _(call: Statistic, field: str) -> bool:
+    return call.operation != SLOPE and not (call.is_per_term and _reads_result(call))
+
+
+@chain_of.register
+def _(call: Statistic, field: str, result: Operand) -> Chain:
+    if call.operation == SLOPE:
+        return itself(call, field)
+    data, wide = Spec.of(call.data), widened(native(call.data.dtype))
+    if call.operation == "logsumexp":
+        return [_weighted_sum(call, data, apply(call._replace(operation="softmax", dtype=wide)), call.dtype)]
+    if call.operation != "var" and not _reads_result(call):
+        result = apply(call._replace(dtype=widened(call.dtype)))
+    if call.operation in ("var", "std"):
+        return _variance_chain(call, result)
+
+    shared = call.by, call.axis, call.dtype, call.deterministic
+    if call.operation == "log_softmax":
+        return [(Center(data, mapped("exp", result), *shared, transposed=False, masks=True), "x")]
+    # The Jacobian is symmetric. Written this way round, it is reverse mode that takes the fewer passes.
+    centered = Center(Spec(data.shape, wide), result, *shared, transposed=True, masks=False)
+    return [(Map("multiply", data, result, data.shape, wide), "x"), (centered, "x")]
+
+
+def _variance_chain(call: Statistic, result: Operand) -> Chain:
+    data, wide = Spec.of(call.data), widened(native(call.data.dtype))
+    slopes = apply(call._replace(operation=SLOPE, dtype=wide))
+    steps = [_weighted_sum(call, data, mapped("conjugate", slopes) if wide.kind == "c" else slopes, wide)]
+    if call.operation == "var":
+        return steps if wide == call.dtype else then(steps, "copy", None, call.dtype)
+    # Too few rows give NaN whatever they hold. A divisor of 0 gives them no gradient.
+    divisors = mapped("keep", mapped("add", result, result), mapped("equal", result, result, BOOL))
+    return then(
+        then(steps, "copy", None, divisors.dtype) if wide.kind == "c" else steps, "divide", divisors, call.dtype
+    )
+
+
+def _weighted_sum(call: Statistic | Center, data: Spec, weights: Operand, dtype: DType) -> Step:
+    return Reduce("sum", data, weights, None, call.by, call.axis, dtype, call.deterministic), "data"
+
+
+@chain_of.register
+def _(call: Center, field: str, result: Operand) -> Chain:
+    if field == "x":
+        return itself(call, field)
+    call, shares = with_known_bound(call), Spec.of(call.shares)
+    total, _ = _weighted_sum(call, shares, call.x, shares.dtype)
+    spread = Gather(total.specs()[0], None, call.by, call.axis, shares.dtype, call.deterministic)
+    if not call.transposed:
+        return then([(total, "data"), (spread, "data")], "negate", None, call.dtype)
+    totals = apply(spread._replace(data=apply(total._replace(data=call.x, weights=None))))
+    return [(Map("multiply", shares, mapped("negate", totals), shares.shape, call.dtype), "x")]
+
+
+@transpose.register
+def _(call: Statistic, field: str, cotangent: Operand) -> Operand:
+    return apply(call._replace(data=cotangent, dtype=native(call.data.dtype)))  # the slopes are symmetric in the terms
+
+
+@transpose.register
+def _(call: Center, field: str, cotangent: Operand) -> Operand:
+    if field == "shares":
+        return pullback(call, cotangent, field, cotangent)
+    return apply(call._replace(x=cotangent, dtype=native(call.x.dtype), transposed=not call.transposed))

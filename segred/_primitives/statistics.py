@@ -1,0 +1,132 @@
+"""The softmax family, positions of extremes, and variances: each a few folds and elementwise rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from segred._dtypes import INT64, DType, component, is_integral, position_type, widened
+from segred._engine import BY_COUNT, Array, Backend
+from segred._primitives.calls import Operand, Setting, Spec, record
+from segred._primitives.index import Index
+from segred._primitives.segmented import Segmented, segmented
+
+SLOPE = "slope"  # of the variance at each term: 2 (x - mean) / (n - ddof), or 0 if n <= ddof
+_VECTOR_WIDTH = 4
+
+
+@record
+class Statistic(NamedTuple):
+    operation: str
+    data: Operand
+    by: Index
+    axis: int
+    dtype: DType
+    deterministic: Setting
+    ddof: int = 0
+
+    @property
+    def is_per_term(self) -> bool:
+        return self.operation in ("softmax", "log_softmax", SLOPE)
+
+    def specs(self) -> list[Spec]:
+        shape = self.data.shape
+        if not self.is_per_term:
+            shape = *shape[: self.axis], self.by.known_bound, *shape[self.axis + len(self.by.shape) :]
+        return [Spec(shape, self.dtype)]
+
+    def batched(self, size: int) -> Statistic:
+        return self._replace(axis=self.axis + 1)
+
+    def run(self, backend: Backend) -> list[Array]:
+        with segmented(backend, self, self.data) as (segments, shape):
+            if segments is None:
+                return [backend.empty(shape, self.dtype)]
+            as_floats = is_integral(self.data.dtype) and not is_integral(self.dtype)
+            terms = segments.terms(self.data, self.dtype if as_floats else None)
+            return [_OPERATIONS[self.operation](self, segments, terms).reshape(shape)]
+
+
+@record
+class Center(NamedTuple):
+    """Return ``x - sum(shares * x)`` over each term's segment, or its transpose, ``x - shares * sum(x)``.
+
+    The derivatives of the softmax family are made of this. As one primitive, it leaves a framework nothing to add.
+    """
+
+    x: Operand
+    shares: Operand  # of the accumulation type
+    by: Index
+    axis: int
+    dtype: DType
+    deterministic: Setting
+    transposed: bool
+    masks: bool  # whether a segment whose shares are all 0 gives 0, as a dropped term does
+
+    is_per_term = property(lambda self: True)
+
+    def specs(self) -> list[Spec]:
+        return [Spec(self.x.shape, self.dtype)]
+
+    def batched(self, size: int) -> Center:
+        return self._replace(axis=self.axis + 1)
+
+    def run(self, backend: Backend) -> list[Array]:
+        with segmented(backend, self, self.x) as (segments, shape):
+            if segments is None:
+                return [backend.empty(shape, self.dtype)]
+            x, shares, wide = segments.terms(self.x), segments.terms(self.shares), widened(self.dtype)
+            if self.transposed:
+                taken = segments.each("multiply", shares, segments.fold("add", x), wide)
+                out = segments.map("subtract", self.dtype, x, taken)
+            else:
+                out = segments.each("subtract", x, segments.fold("add", x, shares), self.dtype, keep=not self.masks)
+            if self.masks or self.transposed:
+                # Every term that is not dropped has a segment whose count is not 0.
+                live = segments.fold("add", shares) if self.masks else segments.map("copy", wide, segments.counts())
+                out = segments.each("keep", out, live, self.dtype, keep=True)
+            return [out.reshape(shape)]
+
+
+def _softmax_family(call: Statistic, segments: Segmented, x: Array) -> Array:
+    wide = widened(x.dtype)
+    shift = segments.map("if finite", wide, segments.fold("max", x))
+    # A kernel that looks up a segment takes one row at a time, which for a narrow one would leave exp scalar.
+    if call.operation == "log_softmax" or x.shape[2] < _VECTOR_WIDTH:
+        x = segments.each("subtract", x, shift, wide)
+        powers = segments.map("exp", wide, x)
+    else:
+        powers = segments.each("exp of difference", x, shift, wide)
+    totals = segments.fold("add", powers)
+    if call.operation == "softmax":
+        return segments.each("divide", powers, totals, call.dtype, keep=True)
+    logs = segments.map("log", wide, totals)
+    if call.operation == "log_softmax":
+        return segments.each("subtract log", x, logs, call.dtype, keep=True)
+    return segments.map("add", call.dtype, shift, logs, keep=True)
+
+
+def _position_of_extreme(call: Statistic, segments: Segmented, x: Array) -> Array:
+    extremes = segments.fold(call.operation.removeprefix("arg"), x)
+    matches = segments.each("match", x, extremes, position_type(x.shape[1]))
+    return segments.map("copy", INT64, segments.fold("min", matches, fill=-1), keep=True)
+
+
+def _variance_family(call: Statistic, segments: Segmented, x: Array) -> Array:
+    wide = widened(x.dtype)
+    # Measuring from the first term keeps the digits that a large mean would cancel.
+    offsets = segments.each("subtract", x, segments.firsts(x), wide)
+    means = segments.fold("add", offsets, scaling=BY_COUNT)
+    sizes = segments.counts(), segments.integer(call.ddof)
+    if call.operation == SLOPE:
+        divisors = segments.map("half freedom", component(wide), *sizes)
+        return segments.each("divide", segments.each("subtract", offsets, means, wide), divisors, call.dtype, keep=True)
+    totals = segments.fold("add", segments.each("squared distance", offsets, means, component(wide)))
+    return segments.map(call.operation, call.dtype, totals, *sizes, keep=True)
+
+
+_OPERATIONS: dict[str, Callable[[Statistic, Segmented, Array], Array]] = {
+    **dict.fromkeys(("softmax", "log_softmax", "logsumexp"), _softmax_family),
+    **dict.fromkeys(("argmin", "argmax"), _position_of_extreme),
+    **dict.fromkeys(("var", "std", SLOPE), _variance_family),
+}
