@@ -69,11 +69,13 @@ class Reduction(Case):
     operation: str = "sum"
     dtype: str = "float32"
     grouped: bool = False  # whether segred has a Segments
+    exact: bool = False
     sizes = ("rows", "segments")
     grows = "rows"
 
     def __repr__(self) -> str:
         notes = [self.spread, *[self.dtype] * (self.dtype != "float32"), *["Segments"] * self.grouped]
+        notes += ["exact"] * self.exact
         return f"{self.operation} {_count(self.rows)} x {self.width} into {_count(self.segments)}, {', '.join(notes)}"
 
     @property
@@ -126,6 +128,7 @@ class Matmul(Case):
     entries: int
     spread: str  # of the entries over the rows: uniform, Zipf, or 2% of rows
     adjoint: bool = False
+    exact: bool = False
     sizes = ("height", "inner", "entries")
     grows = "entries"
 

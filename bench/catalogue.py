@@ -47,6 +47,13 @@ CROPS = [
 _GRAPH = Training(1_000_000, 64, 100_000)
 TRAINING = [_GRAPH, replace(_GRAPH, spread="Zipf"), replace(_GRAPH, operation="mean"), replace(_GRAPH, operation="max")]
 SOFTMAXES = [Softmax(1_000_000, 8, 100_000, spread) for spread in SPREADS[:2]]
+FOR_EXACT = [
+    *(replace(BY_WIDTH[width], spread=spread) for width in (1, 3, 16, 64) for spread in SPREADS[:3]),
+    *(replace(case, spread=spread, dtype="float64") for case in _SOME for spread in SPREADS[:3]),
+    replace(BY_WIDTH[1], segments=1000),
+    *(replace(BY_WIDTH[width], spread="one segment") for width in (1, 64)),
+    _UNIFORM_SQUARE,
+]
 
 # One or two of each family.
 TYPICAL = [BY_WIDTH[1], BY_WIDTH[64], replace(BY_WIDTH[64], spread="sorted"), BAGS[2], _SQUARE, *CROPS[:3]]
@@ -57,6 +64,8 @@ FOR_MEMORY = [
     BY_WIDTH[3],
     replace(BY_WIDTH[64], spread="Zipf"),
     Reduction(100_000, 2048, 1, dtype="float16"),
+    *(replace(case, exact=True) for case in (*_SOME, BY_WIDTH[3], replace(BY_WIDTH[64], spread="sorted"))),
+    replace(BY_WIDTH[64], spread="Zipf", dtype="float64", exact=True),
     CROPS[4],
     Crop("image gradient", 1, (2, 2, 1024), 1000, 7),
 ]

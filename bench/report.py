@@ -79,7 +79,13 @@ def _tracked_rows(results: list[Result], run: Run) -> Iterator[dict[str, str]]:
         yield {"Case": case} | {_title(each["method"]): _shown(each["values"][OURS], each["unit"]) for each in methods}
 
 
-_ROWS = {"Variations": _variation_rows, "TinyCalls": _tiny_rows, "Memory": _tracked_rows, "FirstCall": _tracked_rows}
+_ROWS = {
+    "Variations": _variation_rows,
+    "ExactSums": _variation_rows,
+    "TinyCalls": _tiny_rows,
+    "Memory": _tracked_rows,
+    "FirstCall": _tracked_rows,
+}
 
 
 def _title(method: str) -> str:

@@ -1,5 +1,6 @@
 """The benchmarks, as asv classes. Where there is a `contestant`, ``python -m bench`` lets them all take turns."""
 
+import dataclasses
 import os
 import pickle
 import subprocess
@@ -61,6 +62,13 @@ class Variations(_Race):
 
     def setup(self, device: str, case: Case, contestant: str) -> None:
         super().setup(device, catalogue.VARIATIONS[contestant](case), OURS)
+
+
+class ExactSums(_Race):
+    params: ClassVar = [DEVICES, catalogue.FOR_EXACT, ["deterministic", "exact"]]
+
+    def setup(self, device: str, case: Any, contestant: str) -> None:
+        super().setup(device, dataclasses.replace(case, exact=contestant == "exact"), OURS)
 
 
 class TinyCalls(_Race):

@@ -22,6 +22,7 @@ def bincount(
     minlength: int = 0,
     *,
     length: int | None = None,
+    exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
@@ -32,6 +33,7 @@ def bincount(
         weights: One number for each of `x`. The work runs on a device if either array is on one.
         minlength: The result has ``max(minlength, max(x) + 1)`` bins.
         length: If given, the result has exactly this many bins instead, and larger values are dropped.
+        exact: If true, a bin is the true sum of its weights, rounded once.
         deterministic: If true, a bin has the bits of the same `unsorted_segment_sum`.
         validate: If false, negative values are dropped.
 
@@ -63,6 +65,6 @@ def bincount(
         least=minlength,
         bound_name="length",
     )
-    setting = settle(deterministic, [x] if weights is None else [weights, x])
+    setting = settle(deterministic, [x] if weights is None else [weights, x], exact=exact)
     subject = "{} bins (length, minlength, or the largest of x + 1)"
     return exported(apply(Reduce("sum", weights, None, None, by, 0, dtype, setting, subject=subject)))

@@ -11,6 +11,7 @@ import numpy as np
 
 # One variable reaches only the functions with "segment" in their name.
 SEGMENTS, OTHERS = "segments", "others"
+EXACT = "exact"  # a setting that is deterministic, and has sums rounded only once
 
 _mode: ContextVar[bool | None] = ContextVar("segred.deterministic_mode", default=None)
 _WORDS = {"1": True, "true": True, "0": False, "false": False, "": None}
@@ -53,8 +54,14 @@ def chosen_mode() -> bool | None:
     return _mode.get()
 
 
-def resolve_setting(setting: Any, by_library: bool = False) -> bool:
-    """Return a flag as a bool, or for `SEGMENTS` or `OTHERS` the default of such functions."""
+def is_exact(setting: Any) -> bool:
+    return isinstance(setting, str) and setting == EXACT
+
+
+def resolve_setting(setting: Any, by_library: bool = False) -> Any:
+    """Return a flag as a bool, `EXACT` as it is, and for `SEGMENTS` or `OTHERS` the default of such functions."""
+    if is_exact(setting):
+        return setting
     if not isinstance(setting, str):
         return bool(setting)
     if (flag := _mode.get()) is not None or (flag := _variable("SEGRED_DETERMINISTIC")) is not None:

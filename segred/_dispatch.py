@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from segred._arrays import as_any_array, exported, natively
-from segred._determinism import OTHERS, as_flag, resolve_setting
+from segred._determinism import EXACT, OTHERS, as_flag, resolve_setting
 from segred._devices import backend_for, download, on_host
 from segred._dtypes import native
 from segred._engine import Allocator, Array, Backend
@@ -26,10 +26,13 @@ def leading(arrays: Sequence[Operand]) -> Foreign | None:
     return max((each for each in foreign if not each.is_inert), key=lambda each: each.library.level, default=first)
 
 
-def settle(deterministic: bool | None, arrays: Sequence[Operand], kind: str = OTHERS) -> Setting:
+def settle(deterministic: bool | None, arrays: Sequence[Operand], kind: str = OTHERS, exact: bool = False) -> Setting:
     """Return the setting of a call on these arrays, which its gradient keeps."""
-    if deterministic is not None:
-        return as_flag(deterministic, "deterministic")
+    flag = None if deterministic is None else as_flag(deterministic, "deterministic")
+    if as_flag(exact, "exact"):
+        return EXACT
+    if flag is not None:
+        return flag
     leader = leading(arrays)
     return leader.library.default_setting(kind, leader.raw) if leader else resolve_setting(kind)
 
@@ -53,7 +56,7 @@ def run(
     call: Any, allocator: Allocator | None = None, deliver: Callable[[Backend, Sequence[Array]], Any] | None = None
 ) -> Any:
     """Run a call of ndarrays and device arrays. `deliver` gets the results while the backend is still open."""
-    deterministic = resolve_setting(getattr(call, "deterministic", True))
+    deterministic = bool(resolve_setting(getattr(call, "deterministic", True)))
     with backend_for(_named(call), deterministic, allocator) as backend:
         results = call.run(backend)
         return deliver(backend, results) if deliver else results

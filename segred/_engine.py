@@ -24,6 +24,9 @@ RUN = 256
 # What a finished fold is divided by.
 UNSCALED, BY_COUNT, BY_ROOT = range(3)
 
+# How a sum is rounded: at each step, or exactly and once. A half type is reached by way of an odd float32.
+STEPWISE, TO_NEAREST, TO_ODD = range(3)
+
 
 class Fold(NamedTuple):
     """The arithmetic of a fold."""
@@ -32,6 +35,12 @@ class Fold(NamedTuple):
     data: DType
     accumulator: DType
     out: DType
+    exact: int = STEPWISE
+
+    @property
+    def total_bytes(self) -> int:
+        """The size of one column's running total."""
+        return self.accumulator.itemsize * (4 if self.exact else 1)
 
     @property
     def has_exact_identity(self) -> bool:
@@ -44,6 +53,7 @@ class Ending(NamedTuple):
 
     scaling: int = UNSCALED
     fill: int = 0  # the bits of an empty segment's min or max
+    doubts: Pointer = None  # a byte that an exact fold sets if any result needs mending
 
 
 class Terms(NamedTuple):
@@ -239,7 +249,7 @@ class Backend(Protocol):
         element, as the rule's first operand, and an index out of range is no fault.
         """
 
-    def row_dot(self, left: Terms, right: Terms, groups: int, dtype: DType) -> Array:
+    def row_dot(self, left: Terms, right: Terms, groups: int, dtype: DType, exact: int) -> Array:
         """Return the (panels, count, groups) dots of equal shares of two rows, computed in `dtype`."""
 
     def others(self, values: Array, tangents: Array | None, grouping: Grouping) -> Array:

@@ -25,6 +25,7 @@ def sparse_dense_matmul(
     adjoint_a: bool = False,
     adjoint_b: bool = False,
     *,
+    exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
@@ -36,6 +37,7 @@ def sparse_dense_matmul(
         b: A matrix or a vector. The work runs where it lives.
         adjoint_a: Use the conjugate transpose of `a`.
         adjoint_b: Use the conjugate transpose of `b`, which for a vector is its conjugate.
+        exact: If true, each element is the true sum of its entries' rounded products, rounded once.
         deterministic: If true, each element is its entries' products, in stored order, summed as a segment is.
         validate: If false, another library's matrix goes unchecked. An index out of range then drops its entry or
             selects a row of zeros.
@@ -61,7 +63,7 @@ def sparse_dense_matmul(
         )
     require_factor_type("a", values.dtype, "b", b.dtype)
     require_together({"b": b, "a": values})
-    setting = settle(deterministic, [b, values])
+    setting = settle(deterministic, [b, values], exact=exact)
 
     # A sort that is kept pays from the second product on. The atomic kernels need none.
     sorts = b.size > 0 and (setting is not False or not is_on_gpu(b))

@@ -39,9 +39,11 @@ def reduce_segments(
     indices: Any = None,
     weights: Any = None,
     fill_value: Any = None,
+    exact: bool = False,
 ) -> Any:
     validate, is_sorted = as_flag(validate, "validate"), family.is_sorted
-    if family is not SPARSE and weights is None and fill_value is None and type(axis) is int and not axis:
+    is_plain = family is not SPARSE and weights is None and fill_value is None and exact is False
+    if is_plain and type(axis) is int and not axis:
         out = reduce_small(operation, is_sorted, data, segment_ids, num_segments)
         if out is not None:
             settle(deterministic, (), SEGMENTS)  # only to refuse a bad setting
@@ -63,7 +65,7 @@ def reduce_segments(
 
     operands = {"data": data, "weights": weights, "segment_ids": by.given, "indices": indices}
     require_together(operands)
-    setting = settle(deterministic, list(operands.values()), SEGMENTS)
+    setting = settle(deterministic, list(operands.values()), SEGMENTS, exact)
     return exported(apply(Reduce(operation, data, weights, rows, by, axis, dtype, setting, fill)))
 
 

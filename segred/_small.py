@@ -23,7 +23,7 @@ def reduce_small(operation: str, is_sorted: bool, data: Any, ids: Any, segments:
     if not (is_tidy and is_small and dtype in (FLOAT32, FLOAT64) and ids.dtype in (INT32, INT64)):
         return None
     count, backend = ids.size, CpuBackend()
-    fold, ending = folds.plan(operation, dtype, *folds.default_result(operation, dtype, is_sorted))
+    fold, ending, _ = folds.plan(operation, dtype, *folds.default_result(operation, dtype, is_sorted))
     terms = terms_of(data.reshape(1, count, -1), None, count)
     out = backend.fold(fold, terms, Ids(ids, count, segments, not is_sorted, is_sorted), ending)
     return None if backend.saw_fault() else out.reshape(shape)

@@ -14,6 +14,7 @@ def segment_sum(
     *,
     axis: int = 0,
     weights: Any = None,
+    exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
@@ -29,7 +30,7 @@ def segment_sum(
            [5, 6]])
     """
     return reduce_segments(
-        SORTED, "sum", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights
+        SORTED, "sum", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights, exact=exact
     )
 
 
@@ -109,6 +110,7 @@ def segment_mean(
     *,
     axis: int = 0,
     weights: Any = None,
+    exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
@@ -122,7 +124,16 @@ def segment_mean(
     array([2., 8.])
     """
     return reduce_segments(
-        SORTED, "mean", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights
+        SORTED,
+        "mean",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis=axis,
+        weights=weights,
+        exact=exact,
     )
 
 
@@ -134,6 +145,7 @@ def segment_sqrt_n(
     *,
     axis: int = 0,
     weights: Any = None,
+    exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
@@ -146,5 +158,14 @@ def segment_sqrt_n(
     array([2., 7.])
     """
     return reduce_segments(
-        SORTED, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights
+        SORTED,
+        "sqrt_n",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis=axis,
+        weights=weights,
+        exact=exact,
     )

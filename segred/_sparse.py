@@ -14,6 +14,7 @@ def sparse_segment_sum(
     num_segments: int | None = None,
     *,
     weights: Any = None,
+    exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
@@ -27,7 +28,16 @@ def sparse_segment_sum(
     array([5., 4.])
     """
     return reduce_segments(
-        SPARSE, "sum", data, segment_ids, num_segments, deterministic, validate, indices=indices, weights=weights
+        SPARSE,
+        "sum",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        indices=indices,
+        weights=weights,
+        exact=exact,
     )
 
 
@@ -39,6 +49,7 @@ def sparse_segment_mean(
     num_segments: int | None = None,
     *,
     weights: Any = None,
+    exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
@@ -50,7 +61,16 @@ def sparse_segment_mean(
     array([2.5, 4. ])
     """
     return reduce_segments(
-        SPARSE, "mean", data, segment_ids, num_segments, deterministic, validate, indices=indices, weights=weights
+        SPARSE,
+        "mean",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        indices=indices,
+        weights=weights,
+        exact=exact,
     )
 
 
@@ -62,6 +82,7 @@ def sparse_segment_sqrt_n(
     num_segments: int | None = None,
     *,
     weights: Any = None,
+    exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
@@ -73,5 +94,14 @@ def sparse_segment_sqrt_n(
     array([2.2])
     """
     return reduce_segments(
-        SPARSE, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, indices=indices, weights=weights
+        SPARSE,
+        "sqrt_n",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        indices=indices,
+        weights=weights,
+        exact=exact,
     )

@@ -17,14 +17,14 @@ from segred._segments import index_of
 
 @entry
 def unique_segment_sum(
-    data: Any, segment_ids: Any, *, deterministic: bool | None = None, validate: bool = True
+    data: Any, segment_ids: Any, *, exact: bool = False, deterministic: bool | None = None, validate: bool = True
 ) -> tuple[Any, Any]:
     """Return the ids that are present, in ascending order, and the sum of each one's rows.
 
     This is the sparse form of a gather's gradient: neither time nor memory depends on how large the ids are.
     `segment_ids` has the shape of the first axes of `data`, or is a `Segments`. Rows with a negative id are dropped,
     and an id of 2**63 - 1 or more is an `IndexError`. An array of ids keeps its dtype. The sums have the bits of a
-    deterministic `unsorted_segment_sum`, whatever `deterministic` is.
+    deterministic or an `exact` `unsorted_segment_sum`, whatever `deterministic` is.
 
     >>> segred.unique_segment_sum([1.0, 2.0, 4.0], [10**15, 7, 10**15])
     (array([               7, 1000000000000000]), array([2., 5.]))
@@ -35,11 +35,11 @@ def unique_segment_sum(
     )
     as_ids_axis(0, data.shape, by.shape)
     require_together({"data": data, "segment_ids": by.given})
-    settle(deterministic, [data], SEGMENTS)  # only to refuse a bad setting
+    setting = settle(deterministic, [data], SEGMENTS, exact)
     by, grouped = by._replace(bound=by.limit), bool(is_on_gpu(by.given))
     present, *parts = apply_all(
         Unique(by, grouped, position_type(by.limit) if by.ids is None else native(by.ids.dtype))
     )
     ranks = Index(by.name, by.shape, present.shape[0], *((None, *parts) if grouped else parts))
-    sums = Reduce("sum", data, None, None, ranks, 0, folds.sum_type(data.dtype), True)
+    sums = Reduce("sum", data, None, None, ranks, 0, folds.sum_type(data.dtype), setting if exact else True)
     return exported(placed_like(present, data)), exported(apply(sums))

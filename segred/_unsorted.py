@@ -14,18 +14,20 @@ def unsorted_segment_sum(
     *,
     axis: int = 0,
     weights: Any = None,
+    exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
     """Sum the rows of `data` that share a segment id.
 
     Args:
-        data: A NumPy array, a list, or a device array. The work runs where it lives.
+        data: A NumPy array, a list, a device array or a Dask array. The work runs where it lives.
         segment_ids: Integers in any order, of shape ``data.shape[axis:axis + segment_ids.ndim]``, or a `Segments`.
             A row with a negative id is dropped, and an id of `num_segments` or more is an `IndexError`.
         num_segments: By default the largest id + 1.
         axis: The axis of `data` at which the ids' axes begin.
         weights: Factors for the rows. They have the ids' shape, or with another rank the beginning of `data`'s.
+        exact: If true, a sum is the true sum of its terms, rounded once, in whatever order they come.
         deterministic: If true, a segment's bits depend only on its own rows and their order, on any device.
             The default comes from `deterministic_mode` or the environment.
         validate: If false, the ids' values go unchecked and rows with an id out of range are dropped.
@@ -38,7 +40,16 @@ def unsorted_segment_sum(
     array([2., 0., 5.])
     """
     return reduce_segments(
-        UNSORTED, "sum", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights
+        UNSORTED,
+        "sum",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis=axis,
+        weights=weights,
+        exact=exact,
     )
 
 
@@ -118,6 +129,7 @@ def unsorted_segment_mean(
     *,
     axis: int = 0,
     weights: Any = None,
+    exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
@@ -131,7 +143,16 @@ def unsorted_segment_mean(
     array([2. , 0. , 2.5])
     """
     return reduce_segments(
-        UNSORTED, "mean", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights
+        UNSORTED,
+        "mean",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis=axis,
+        weights=weights,
+        exact=exact,
     )
 
 
@@ -143,6 +164,7 @@ def unsorted_segment_sqrt_n(
     *,
     axis: int = 0,
     weights: Any = None,
+    exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
@@ -154,5 +176,14 @@ def unsorted_segment_sqrt_n(
     array([7., 2.])
     """
     return reduce_segments(
-        UNSORTED, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights
+        UNSORTED,
+        "sqrt_n",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis=axis,
+        weights=weights,
+        exact=exact,
     )

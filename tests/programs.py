@@ -78,6 +78,7 @@ PROGRAMS = {
     "var": _reduction("segment_var", SORTED),
     "std": _reduction("unsorted_segment_std", UNSORTED, ddof=1),
     "sparse sum": _reduction("sparse_segment_sum", SORTED, (6,), (4, 3)),
+    "sparse mean, exact": _reduction("sparse_segment_mean", SORTED, (6,), (4, 3), exact=True),
     "sparse sqrt_n": _reduction("sparse_segment_sqrt_n", SORTED, (6,), (4, 3)),
     "Segments": Program(lambda put, x: segred.segment_mean(x, segred.Segments(put(UNSORTED), 4)), ((6, 3),)),
     "gather": Program(lambda put, x: segred.gather(x, put(INDICES.reshape(2, 3)), 1), ((3, 4),)),

@@ -23,7 +23,8 @@ def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
     function = getattr(segred, f"{'unsorted_' * (case.spread != 'sorted')}segment_{case.operation}")
     # For the atomic kernels to run, there must be no grouping.
     ids = segred.Segments(ids, case.segments) if case.grouped and peer.deterministic else ids
-    return functools.partial(function, data, ids, case.segments, deterministic=peer.deterministic)
+    options = {"exact": True} if case.exact else {"deterministic": peer.deterministic}
+    return functools.partial(function, data, ids, case.segments, **options)
 
 
 def bags(case: Bags, peer: Peer) -> Callable[[], Any]:
@@ -36,7 +37,9 @@ def bags(case: Bags, peer: Peer) -> Callable[[], Any]:
 def matmul(case: Matmul, peer: Peer) -> Callable[[], Any]:
     data, indices, indptr, b = _placed(case, peer)
     a = segred.CSR((data, indices, indptr), (case.height, case.inner))
-    return functools.partial(segred.sparse_dense_matmul, a, b, case.adjoint, deterministic=peer.deterministic)
+    return functools.partial(
+        segred.sparse_dense_matmul, a, b, case.adjoint, exact=case.exact, deterministic=peer.deterministic
+    )
 
 
 def crop(case: Crop, peer: Peer) -> Callable[[], Any]:

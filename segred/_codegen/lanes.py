@@ -77,7 +77,7 @@ class Target:
     ) -> Lanes:
         """Branch on one lane. LLVM may still compute a short side ahead of the test, unless that side is unlikely."""
         ends = []
-        with self.builder.if_else(test.first, likely) as sides:
+        with self.either(test, likely) as sides:
             for side, compute in zip(sides, (if_true, if_false), strict=True):
                 with side:
                     ends.append((compute(), self.builder.block))
@@ -89,6 +89,14 @@ class Target:
     def when(self, test: Lanes, likely: bool | None = None) -> Any:
         """Return a context whose code runs only if one lane is true."""
         return self.builder.if_then(test.first, likely)
+
+    def either(self, test: Lanes, likely: bool | None = None) -> Any:
+        """Return a context that gives two more: for code that runs if one lane is true, and if it is not."""
+        return self.builder.if_else(test.first, likely)
+
+    def local(self, dtype: DType, count: int) -> Memory:
+        """Return room on the stack, which unlike a `Variable` takes an index."""
+        return Memory(self, cgutils.alloca_once(self.builder, ir.ArrayType(vector_type(dtype, 1).element, count)))
 
     def variable(self, initial: Lanes) -> Variable:
         return Variable(self, cgutils.alloca_once_value(self.builder, initial.value), initial.dtype)
@@ -214,7 +222,7 @@ class Lanes:
     def __invert__(self) -> Lanes:
         return Lanes(self.target, self.target.builder.not_(self.value), self.dtype)
 
-    def __lshift__(self, other: int) -> Lanes:
+    def __lshift__(self, other: Lanes | int) -> Lanes:
         return self._apply(other, i="shl")
 
     def __rshift__(self, other: int) -> Lanes:

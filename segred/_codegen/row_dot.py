@@ -8,8 +8,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from segred._codegen import exact
 from segred._codegen.binding import Compiler, Function
 from segred._codegen.lanes import Lanes, Memory, Target
+from segred._codegen.limbs import Limbs
 from segred._codegen.toolkits import Variant, fold_toolkit, variant_for
 from segred._dtypes import DType
 from segred._engine import Fold, Terms
@@ -55,15 +57,29 @@ def row_dots(
     return [merged(total) for total in (add(width - rest, *totals, count=rest) if rest else totals)]
 
 
+def _exact_dot(fold: Fold, total: Lanes, width: Lanes, products: Callable[[Lanes, int], list[Lanes]]) -> Lanes:
+    """One thread takes the whole row."""
+    target, zero = width.target, width.like(0)
+
+    def by_limbs() -> Lanes:
+        limbs = Limbs.local(target, fold.accumulator)
+        target.loop(zero, width, 1, lambda column: limbs.add(*products(column, 1)))
+        return limbs.rounded(fold)
+
+    (total,) = target.loop(zero, width, 1, lambda at, total: [exact.combine(fold, total, *products(at, 1))], total)
+    result, is_in_doubt = exact.rounded(fold, total)
+    return target.choose(is_in_doubt, by_limbs, lambda: result, likely=False)
+
+
 class DotVariant(NamedTuple):
     left: Variant
     right: Variant
     sharing: Sharing
 
 
-def dot_variant(left: Terms, right: Terms, out: DType, sharing: Sharing) -> DotVariant:
+def dot_variant(left: Terms, right: Terms, out: DType, exact: int, sharing: Sharing) -> DotVariant:
     left_variant, right_variant = (
-        variant_for(Fold("add", each.data.dtype, out, out), each, 1) for each in (left, right)
+        variant_for(Fold("add", each.data.dtype, out, out, exact), each, 1) for each in (left, right)
     )
     return DotVariant(left_variant, right_variant, sharing)
 
@@ -101,10 +117,13 @@ def dot_step(compiler: Compiler, variant: DotVariant) -> Function:
             )
             return [x.astype(out_type) * y.astype(out_type)]
 
-        missing = (rows[0] | rows[1]) < 0
-        total = target.choose(
-            missing, lambda: zero, lambda: row_dots(variant.sharing, member, width, [zero], products)[0]
-        )
+        def summed() -> Lanes:
+            if variant.left.fold.exact:
+                nothing = fold_toolkit(compiler, variant.left).identity.rule(target)
+                return _exact_dot(variant.left.fold, nothing, width, products)
+            return row_dots(variant.sharing, member, width, [zero], products)[0]
+
+        total = target.choose((rows[0] | rows[1]) < 0, lambda: zero, summed)
         with target.when(member.equals(0)):
             out.store(at, total)
 

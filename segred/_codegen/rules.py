@@ -4,7 +4,9 @@ Each step is one IEEE operation, correctly rounded and never fused, so the backe
 """
 
 import math
+from typing import Any
 
+from segred._codegen import exact
 from segred._codegen.lanes import Lanes, complex_from, where
 from segred._dtypes import FLOAT64, INT64, DType, component, finite_range, is_integral, unsigned
 from segred._engine import BY_ROOT, UNSCALED, Fold
@@ -19,7 +21,7 @@ def identity(fold: Fold) -> float:
 
 def combine(fold: Fold, a: Lanes, b: Lanes) -> Lanes:
     if fold.combine == "add":
-        return a + b
+        return exact.combine(fold, a, b) if fold.exact else a + b
     if fold.combine == "multiply":
         return a * b
     is_max = fold.combine == "max"
@@ -31,11 +33,11 @@ def combine(fold: Fold, a: Lanes, b: Lanes) -> Lanes:
     return where(a.differs(a), a, where(a.equals(b), tie.view(a.dtype), chosen))
 
 
-def finish(fold: Fold, total: Lanes, count: Lanes, scaling: Lanes, fill: Lanes) -> Lanes:
+def finish(fold: Fold, total: Lanes, count: Lanes, ending: Any) -> Lanes:
     """Return the result of a segment of `count` terms whose fold is `total`."""
-    choose = total.target.choose
+    choose, scaling = total.target.choose, ending.scaling
     if fold.combine in ("min", "max"):
-        filled = fill.astype(unsigned(fold.out)).view(fold.out)
+        filled = ending.fill.astype(unsigned(fold.out)).view(fold.out)
         return choose(count > 0, lambda: total.astype(fold.out), lambda: filled.repeat(len(total)))
     if fold.combine == "multiply" or is_integral(total.dtype):
         return total.astype(fold.out)
@@ -54,6 +56,7 @@ def divide(out: DType, by_root: bool, total: Lanes, divisor: Lanes, estimate: La
 
     An integer total may have wrapped. Its float64 `estimate` then tells how often.
     """
+    divisor = divisor if is_integral(total.dtype) else divisor.astype(total.dtype)
     if total.dtype.kind == "c":
         return _complex_quotient(total, root(divisor) if by_root else divisor)
     if is_integral(total.dtype):

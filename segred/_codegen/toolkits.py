@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from segred._codegen import rules
+from segred._codegen import exact, rules
 from segred._codegen.binding import Compiler, LanesType, toolkit
 from segred._codegen.element_rules import between_term_and_segment
 from segred._codegen.lanes import Lanes, Memory, Target, where
-from segred._dtypes import DType, unsigned, widened
-from segred._engine import Ending, Fold, Terms
+from segred._dtypes import FLOAT64, UINT8, DType, unsigned, widened
+from segred._engine import Fold, Terms
 
 # How many of a row's columns share a weight.
 UNWEIGHTED, PER_ROW, PER_GROUP, PER_ELEMENT = range(4)
@@ -71,13 +71,15 @@ def stretch_of(terms: Terms) -> int:
 def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
     fold, lanes = variant.fold, variant.lanes
     stored, accumulated, results = (LanesType(dtype, lanes) for dtype in (fold.data, fold.accumulator, fold.out))
+    total_type, per_column = (FLOAT64, fold.total_bytes // 8) if fold.exact else (fold.accumulator, 1)
+    totalled = LanesType(total_type, lanes * per_column)
     weights_at_once = lanes if variant.weighting == PER_ELEMENT else 1
 
-    @compiler.bind(accumulated)
+    @compiler.bind(totalled)
     def identity(target: Target) -> Lanes:
-        return target.constant(rules.identity(fold), fold.accumulator, lanes)
+        return target.constant(rules.identity(fold), total_type, lanes * per_column)
 
-    @compiler.bind(accumulated)
+    @compiler.bind(totalled)
     def combine(target: Target, total: Lanes, term: Lanes) -> Lanes:
         return rules.combine(fold, total, term)
 
@@ -139,21 +141,30 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
             return between_term_and_segment(fold.combine, fold.out, weight, values, item, row < 0)
         return weigh(target, values, target.choose(row < 0, lambda: weight.like(0), lambda: weight)).astype(fold.out)
 
-    @compiler.bind(accumulated)
+    @compiler.bind(totalled)
     def load(target: Target, totals: Memory, at: Lanes) -> Lanes:
-        return totals.load(at, fold.accumulator, lanes)
+        return totals.load(at * per_column, total_type, lanes * per_column)
+
+    @compiler.bind(accumulated)
+    def load_term(target: Target, terms: Memory, at: Lanes) -> Lanes:
+        return terms.load(at, fold.accumulator, lanes)
 
     @compiler.bind()
-    def store(target: Target, totals: Memory, at: Lanes, total: Lanes) -> None:
-        totals.store(at, total)
+    def store(target: Target, memory: Memory, at: Lanes, value: Lanes) -> None:
+        """Store a total, a term or a result."""
+        memory.store(at * (len(value) // lanes), value)
 
     @compiler.bind()
-    def finish(target: Target, out: Memory, at: Lanes, total: Lanes, count: Lanes, ending: Ending) -> None:
-        out.store(at, rules.finish(fold, total, count, *ending))  # type: ignore[arg-type]
+    def finish(target: Target, out: Memory, at: Lanes, total: Lanes, count: Lanes, ending: Any) -> None:
+        if fold.exact:
+            total, is_in_doubt = exact.rounded(fold, total)
+            with target.when(is_in_doubt, likely=False):
+                ending.doubts.store(at.like(0), target.constant(1, UINT8, 1))
+        out.store(at, rules.finish(fold, total, count, ending))
 
     weight = LanesType(fold.accumulator, weights_at_once)
     return toolkit(
-        *(identity, combine, term, selected, load, store, finish),
+        *(identity, combine, term, selected, load, load_term, store, finish),
         compiler.bind(types.int64)(weight_group),
         # The parts of `term`, for kernels that spread them over threads or time.
         compiler.bind(types.int64)(unchecked_row),
@@ -164,6 +175,8 @@ def fold_toolkit(compiler: Compiler, variant: Variant) -> Any:
         compiler.bind(weight)(read_weight),
         compiler.bind(accumulated)(weigh),
         stored=stored,
+        totalled=totalled,
+        per_column=per_column,
         results=results,
         weight=weight,
     )

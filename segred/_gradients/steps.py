@@ -94,7 +94,7 @@ def mapped(rule: str, x: Operand, y: Operand = None, dtype: DType | None = None,
     return apply(Map(rule, x, y, x.shape if shape is None else shape, native(x.dtype) if dtype is None else dtype))
 
 
-def fitted(x: Operand, like: Operand) -> Operand:
+def fitted(x: Operand, like: Operand, exact: bool = False) -> Operand:
     """Convert a gradient to its operand's type, summing over the axes along which that was broadcast."""
     spec = Spec.of(like)
-    return x if Spec.of(x) == spec else apply(Collapse(x, spec.shape, spec.dtype))
+    return x if Spec.of(x) == spec else apply(Collapse(x, spec.shape, spec.dtype, exact))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from segred._determinism import is_exact
 from segred._dispatch import apply
 from segred._dtypes import BOOL, native, position_type, widened
 from segred._gradients.steps import (
@@ -106,8 +107,11 @@ def _weighted(
 
 
 def _dots(call: Any, left: Operand, left_rows: Index | None, right: Operand, right_rows: Index) -> Operand:
-    dots = RowDot(left, right, left_rows, right_rows, call.axis, len(call.weights.shape), call.deterministic)
-    return fitted(apply(dots), call.weights)
+    weights = Spec.of(call.weights)
+    dots = RowDot(left, right, left_rows, right_rows, call.axis, len(weights.shape), call.deterministic, weights.dtype)
+    (spec,) = dots.specs()
+    dots = dots if spec.shape == weights.shape else dots._replace(destined=spec.dtype)
+    return fitted(apply(dots), weights, is_exact(call.deterministic))
 
 
 @transpose.register

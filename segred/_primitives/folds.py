@@ -2,13 +2,17 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from segred._arguments import fill_bits
-from segred._dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, finite_range, is_integral, native, widened
+from segred._dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, finite_range, is_half, is_integral, native, widened
 from segred._engine import (
     BY_COUNT,
     BY_ROOT,
+    STEPWISE,
+    TO_NEAREST,
+    TO_ODD,
     UNSCALED,
     Array,
     Backend,
@@ -29,6 +33,7 @@ _SCALING = {"mean": BY_COUNT, "sqrt_n": BY_ROOT}
 class Reduction(NamedTuple):
     fold: Fold
     ending: Ending
+    exact: bool
 
 
 @functools.cache
@@ -59,13 +64,27 @@ def sum_type(dtype: DType) -> DType:
     return default_result("sum", native(dtype), False)[0]
 
 
+def rounding(exact: bool, accumulator: DType, out: DType) -> int:
+    """Return `Fold.exact` for a sum that will be converted to `out`. Integers need no rounding."""
+    if not exact or is_integral(accumulator):
+        return STEPWISE
+    return TO_ODD if is_half(out) and accumulator == FLOAT32 else TO_NEAREST
+
+
+def summing(data: DType, accumulator: DType, exact: bool = False, out: DType | None = None) -> Fold:
+    """Return a sum whose result stays in the accumulator's type, even if that will be converted to `out`."""
+    once = rounding(exact, accumulator, accumulator if out is None else out)
+    return Fold("add", native(data), accumulator, accumulator, once)
+
+
 @functools.lru_cache(256)
-def plan(operation: str, data: DType, out: DType, fill: int) -> Reduction:
+def plan(operation: str, data: DType, out: DType, fill: int, exact: bool = False) -> Reduction:
     ending = Ending(_SCALING.get(operation, UNSCALED), fill)
     accumulator = (
         INT64 if is_integral(data) and ending.scaling != UNSCALED else widened(out if is_integral(data) else data)
     )
-    return Reduction(Fold(_COMBINE[operation], data, accumulator, out), ending)
+    once = rounding(exact, accumulator, out if ending.scaling == UNSCALED else accumulator)
+    return Reduction(Fold(_COMBINE[operation], data, accumulator, out, once), ending, exact)
 
 
 class Layout(NamedTuple):
@@ -81,7 +100,7 @@ class Layout(NamedTuple):
 
 def _is_one_fold(reduction: Reduction, weighted: bool) -> bool:
     """The others are quotients of two folds: weighted means, and those of integers."""
-    fold, ending = reduction
+    fold, ending, _ = reduction
     return ending.scaling == UNSCALED or not (weighted or is_integral(fold.accumulator))
 
 
@@ -114,34 +133,40 @@ def reduce(backend: Backend, reduction: Reduction, layout: Layout, by: Ids | Gro
     """Return the (panels, segments, width) results."""
     if _is_one_fold(reduction, layout.weights is not None):
         return backend.fold(reduction.fold, terms(backend, layout, reduction.fold.accumulator), by, reduction.ending)
-    return _quotient(backend, reduction, layout, terms(backend, layout, reduction.fold.accumulator), by)
-
-
-def _quotient(backend: Backend, reduction: Reduction, layout: Layout, terms: Terms, by: Ids | Grouping) -> Array:
-    (fold, ending), count = reduction, terms.count
     by = backend.for_several_folds(by) if isinstance(by, Ids) else by
+    sums = quotient_sums(backend, reduction, layout)
+    return quotient(backend, reduction, [backend.fold(*each, by, Ending(), keep=False) for each in sums])
 
-    def total(terms: Terms, accumulator: DType) -> Array:
-        return backend.fold(
-            Fold("add", native(terms.data.dtype), accumulator, accumulator), terms, by, Ending(), keep=False
-        )
 
-    weights, estimates = terms.weights, None
+def quotient_sums(backend: Backend, reduction: Reduction, layout: Layout) -> list[tuple[Fold, Terms]]:
+    """Return what a mean or a sqrt_n is made from: totals, divisors, and for integers perhaps estimates."""
+    fold, ending, exact = reduction
+    totals, estimates = terms(backend, layout, fold.accumulator), []
+    weights, count = totals.weights, totals.count
     if is_integral(fold.accumulator) and (weights is not None or fold.data.itemsize == 8):
         float_weights = _weights(backend, layout, FLOAT64)
-        estimates = total(terms._replace(weights=float_weights), FLOAT64)
+        estimates = [(totals._replace(weights=float_weights), FLOAT64)]
         if not is_integral(fold.out):
             weights = float_weights
     if weights is None:
-        divisor_terms = ones(backend, count, INT64)
+        divisors = ones(backend, count, INT64)
     else:
-        divisor_terms = terms_of(weights, None, count, weights if ending.scaling == BY_ROOT else None)
-    divisors = total(divisor_terms, divisor_terms.data.dtype)
-    totals = total(terms, fold.accumulator)
-    shape = *totals.shape[:2], divisors.shape[2], terms.width // divisors.shape[2]
-    operands = [totals.reshape(shape), divisors.reshape((*divisors.shape, 1))]
-    operands += [] if estimates is None else [estimates.reshape(shape)]
-    return backend.map("sqrt_n" if ending.scaling == BY_ROOT else "mean", operands, shape, fold.out)
+        divisors = terms_of(weights, None, count, weights if ending.scaling == BY_ROOT else None)
+    sums = (totals, fold.accumulator), (divisors, divisors.data.dtype), *estimates
+    return [(summing(each.data.dtype, accumulator, exact), each) for each, accumulator in sums]
+
+
+def quotient(backend: Backend, reduction: Reduction, sums: Sequence[Array]) -> Array:
+    """Divide the results of `quotient_sums`."""
+    totals, divisors, *estimates = sums
+    shape = *totals.shape[:2], divisors.shape[2], totals.shape[2] // divisors.shape[2]
+    operands = (
+        totals.reshape(shape),
+        divisors.reshape((*divisors.shape, 1)),
+        *(each.reshape(shape) for each in estimates),
+    )
+    rule = "sqrt_n" if reduction.ending.scaling == BY_ROOT else "mean"
+    return backend.map(rule, operands, shape, reduction.fold.out)
 
 
 def ones(backend: Backend, count: int, dtype: DType) -> Terms:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from segred._arguments import require_room
 from segred._dtypes import INT32, DType, native, widened
-from segred._engine import Array, Backend, Ending, Fold, Ids, Shape, terms_of
+from segred._engine import Array, Backend, Ending, Ids, Shape, terms_of
+from segred._primitives import folds
 from segred._primitives.calls import Operand, Spec, record
 
 
@@ -40,6 +41,7 @@ class Collapse(NamedTuple):
     x: Operand
     shape: Shape
     dtype: DType
+    exact: bool = False
 
     def specs(self) -> list[Spec]:
         return [Spec(self.shape, self.dtype)]
@@ -58,7 +60,9 @@ class Collapse(NamedTuple):
             if is_summed and count > 1:
                 terms = terms_of(backend.panels(x, (panels, count, left)), None, count)
                 ids = Ids(backend.zeros((count,), INT32, keep=False), count, 1, may_drop=False, ascending=True)
-                x = backend.fold(Fold("add", native(x.dtype), accumulator, accumulator), terms, ids, Ending(), False)
+                x = backend.fold(
+                    folds.summing(x.dtype, accumulator, self.exact, self.dtype), terms, ids, Ending(), False
+                )
             elif not is_summed:
                 panels *= count
         return [backend.map("copy", [x], x.shape, self.dtype).reshape(self.shape)]

@@ -11,6 +11,7 @@ import math
 from typing import NamedTuple
 
 from segred._arguments import count_of_segments, require_room
+from segred._determinism import is_exact
 from segred._dtypes import DType, native, widened
 from segred._engine import Array, Backend, Grouping, Shape, Terms
 from segred._primitives import folds
@@ -39,6 +40,11 @@ class Reduce(NamedTuple):
     def around(self) -> tuple[Shape, Shape]:
         return ((), ()) if self.data is None else _around(self.data, self.axis, self.rows, self.by)
 
+    @property
+    def reduction(self) -> folds.Reduction:
+        data = self.dtype if self.data is None else native(self.data.dtype)
+        return folds.plan(self.operation, data, self.dtype, self.fill, is_exact(self.deterministic))
+
     def specs(self) -> list[Spec]:
         before, after = self.around
         return [Spec((*before, self.by.known_bound, *after), self.dtype)]
@@ -52,9 +58,7 @@ class Reduce(NamedTuple):
         checks = Checks(backend, self.by, self.rows, at_once=self.by.validate and not watched)
         by, (before, after) = checks.resolved[0], self.around
         shape = (*before, by.bound, *after)
-        reduction = folds.plan(
-            self.operation, self.dtype if self.data is None else native(self.data.dtype), self.dtype, self.fill
-        )
+        reduction = self.reduction
         size, subject = math.prod(shape), self.subject.format(by.bound) or count_of_segments(by.bound)
         scratch = size * folds.scratch_per_result(reduction, self.weights is not None) + 8 * by.bound if size else 0
         require_room(backend, subject, shape, self.dtype, scratch)
@@ -63,7 +67,7 @@ class Reduce(NamedTuple):
             return [backend.empty(shape, self.dtype)]
 
         layout = Layout(self.data, None, self.weights, before, self.by.shape, after)
-        grouped = by.by if self.rows else folds.best_form(backend, by, math.prod(after) * widened(self.dtype).itemsize)
+        grouped = by.by if self.rows else folds.best_form(backend, by, math.prod(after) * reduction.fold.total_bytes)
         if self.rows is not None and self.by.partners is not None and isinstance(grouped, Grouping):
             # The kept sort has the indices in order. The weights may have changed since.
             layout = layout._replace(
@@ -123,7 +127,8 @@ class RowDot(NamedTuple):
     right_rows: Index
     axis: int
     rank: int
-    deterministic: Setting  # for the gradient
+    deterministic: Setting
+    destined: DType  # the type that the result will be converted to, which an exact one must allow for
 
     def specs(self) -> list[Spec]:
         before, after = _around(self.right, self.axis, self.right_rows, self.right_rows)
@@ -139,7 +144,8 @@ class RowDot(NamedTuple):
             right_rows, left_rows = (*checks.resolved, None)[:2]
             left = _terms(backend, self.left, None, self.axis, left_rows, along)
             right = _terms(backend, self.right, None, self.axis, right_rows, along)
-            out = backend.row_dot(left, right, spec.size // (left.panels * left.count), spec.dtype)
+            exact = folds.rounding(is_exact(self.deterministic), spec.dtype, self.destined)
+            out = backend.row_dot(left, right, spec.size // (left.panels * left.count), spec.dtype, exact)
         else:
             out = backend.zeros(spec.shape, spec.dtype)
         checks.finish()

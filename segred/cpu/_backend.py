@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from segred._dtypes import FLOAT16, FLOAT32, INT64, LARGEST_INT, UINT64, DType, id_type, native
+from segred._dtypes import FLOAT16, FLOAT32, INT64, LARGEST_INT, UINT8, UINT64, DType, id_type, native
 from segred._engine import (
     Allocator,
     Array,
@@ -29,6 +29,7 @@ from segred.cpu import (
     _group,
     _layout,
     _memory,
+    _mending,
     _others,
     _row_dot,
     _scatter,
@@ -157,10 +158,14 @@ class CpuBackend:
                 return self.copy(self.fold(fold, columns, by, ending, keep=False).T, fold.out)
             terms = _layout.copied(terms, fold.data)
         out = self.empty((terms.panels, segment_count(by), terms.width), fold.out, keep)
+        ending = ending._replace(doubts=np.zeros(1, UINT8)) if fold.exact else ending
         if isinstance(by, Ids) and not by.ascending:
             self._fold_unsorted(fold, terms, by, ending, out)
         else:
-            _fold.fold_groups(fold, terms, self.group(by) if isinstance(by, Ids) else by, ending, out)
+            by = self.group(by) if isinstance(by, Ids) else by
+            _fold.fold_groups(fold, terms, by, ending, out)
+        if fold.exact and ending.doubts[0]:
+            _mending.mend(self, fold, terms, self.group(by) if isinstance(by, Ids) else by, ending, out)
         return out
 
     def _fold_unsorted(self, fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> None:
@@ -168,7 +173,7 @@ class CpuBackend:
             grouping, is_not = _group.find_boundaries(ids._replace(may_drop=True))
             if not is_not:
                 return _fold.fold_groups(fold, terms, grouping, ending, out)
-        if _scatter.suits(fold, terms):
+        if _scatter.suits(fold, terms, ids):
             self._faulty |= _scatter.scatter(fold, terms, ids, ending, out)
             return
         counts = self._noting_faults(*_group.count(ids, terms.count * terms.width * fold.data.itemsize))
@@ -186,9 +191,9 @@ class CpuBackend:
         self._faulty |= _gather.gather(_readable_terms(terms), out, rule) and not rule
         return self.contiguous(out, dtype, out.shape)
 
-    def row_dot(self, left: Terms, right: Terms, groups: int, dtype: DType) -> Array:
+    def row_dot(self, left: Terms, right: Terms, groups: int, dtype: DType, exact: int) -> Array:
         out = self.empty((left.panels, left.count, groups), dtype)
-        _row_dot.row_dot(_readable_terms(left), _readable_terms(right), out)
+        _row_dot.row_dot(_readable_terms(left), _readable_terms(right), out, exact)
         return out
 
     def others(self, values: Array, tangents: Array | None, grouping: Grouping) -> Array:

@@ -7,10 +7,10 @@ import numpy as np
 from numba import int64
 
 from segred._codegen import rules, runs
-from segred._codegen.binding import Function, LanesType, name_variant
+from segred._codegen.binding import Function, name_variant
 from segred._codegen.lanes import Lanes, Memory, Target, where
 from segred._codegen.toolkits import PER_ROW, Variant, fold_toolkit, packed_variant, stretch_of
-from segred._dtypes import INT64, DType
+from segred._dtypes import INT64, UINT8, DType
 from segred._engine import RUN, Array, Ending, Fold, Grouping, Pointer, Terms
 from segred.cpu import _threads
 from segred.cpu._intrinsics import (
@@ -36,10 +36,10 @@ _first_run, _first_slot = CPU.function(runs.first_run), CPU.function(runs.first_
 
 def fold_groups(fold: Fold, terms: Terms, grouping: Grouping, ending: Ending, out: Array) -> None:
     stretch = stretch_of(terms)
-    lanes = lanes_within(min(stretch, _BLOCK_BYTES // fold.accumulator.itemsize, _MOST_LANES))
+    lanes = lanes_within(min(stretch, _BLOCK_BYTES // fold.total_bytes, _MOST_LANES))
     blocks = terms.width // stretch * -(-stretch // lanes)
     slots = runs.slot_count(grouping.segments, terms.count)
-    partials = np.empty(terms.panels * slots * blocks * lanes, fold.accumulator) if slots else None
+    partials = np.empty(terms.panels * slots * blocks * lanes * fold.total_bytes, UINT8) if slots else None
     arrivals = np.zeros(terms.panels * slots, INT64) if slots else None
 
     compiled = _fold_kernel(
@@ -62,7 +62,7 @@ def _run_folder(variant: Variant, position: DType, permuted: bool) -> Function:
         indices = [] if variant.indices is None else [(terms.indices, variant.indices.itemsize)]
         return indices + [(terms.weights, fold.accumulator.itemsize)] * (variant.weighting == PER_ROW)
 
-    @CPU.bind(LanesType(fold.accumulator, lanes))
+    @CPU.bind(ops.totalled)
     def fold_run(
         target: Target, terms: Any, order: Memory, last: Lanes, panel: Lanes, start: Lanes, stop: Lanes, column: Lanes
     ) -> Lanes:
@@ -135,7 +135,7 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool, one_block: b
     fold_run, fold_levels = _run_folder(variant, position, permuted), level_folder(variant)
     fold_short_segments = _short_segment_folder(variant, position, permuted)
     # One narrow total is a single chain of dependent operations. Four runs at once hide their latency.
-    interleaves = lanes * variant.fold.accumulator.itemsize <= 16 and not permuted
+    interleaves = lanes * variant.fold.total_bytes <= 16 and not permuted
 
     @kernel((variant, permuted, one_block), offsets=position, order=position, arrivals=INT64)
     def fold(

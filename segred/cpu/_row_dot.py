@@ -14,9 +14,11 @@ _ROWS_AHEAD, _MOST_BYTES_AHEAD = 16, 512
 _WORK_PER_ROW = 32
 
 
-def row_dot(left: Terms, right: Terms, out: Array) -> None:
+def row_dot(left: Terms, right: Terms, out: Array, exact: int) -> None:
     groups = out.shape[2]
-    compiled = _dot_kernel(dot_variant(left, right, out.dtype, lone_sharing(left.width // groups)))
+    compiled = _dot_kernel(
+        dot_variant(left, right, out.dtype, exact, lone_sharing(1 if exact else left.width // groups))
+    )
     work = left.panels * left.count * (2 * left.width * out.itemsize + _WORK_PER_ROW)
     _threads.spread(compiled, work, left, right, out, groups)
 

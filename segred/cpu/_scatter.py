@@ -65,10 +65,18 @@ def is_narrow(row_bytes: int) -> bool:
     return row_bytes <= _ANY_WIDTH_BYTES or row_bytes == CACHE_LINE
 
 
-def suits(fold: Fold, terms: Terms) -> bool:
+def suits(fold: Fold, terms: Terms, ids: Ids) -> bool:
+    if fold.exact and ids.bound * terms.width * fold.total_bytes > ids.count * (
+        4 + terms.width * fold.data.itemsize // 4
+    ):
+        return False  # the totals would take more than a sort and a quarter of the input
     # A segment of exactly one run passes through its ladder, so it meets the identity twice.
     narrow = is_narrow(terms.width * fold.accumulator.itemsize)
     return narrow and stretch_of(terms) == terms.width and fold.has_exact_identity
+
+
+def _is_in_place(fold: Fold) -> bool:
+    return fold.out == fold.accumulator and not fold.exact
 
 
 def scatter(fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> bool:
@@ -77,21 +85,22 @@ def scatter(fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> b
     position = position_type(ids.count)
     adders, stops = min(terms.panels, threads), ids.count // RUN
     scratch = _Scratch(np.zeros(ids.bound, UINT8), np.zeros(_FIRST_STOP + 2 * stops, INT64))
-    if fold.out != fold.accumulator:
-        scratch = scratch._replace(totals=_memory.empty((adders, ids.bound, terms.width), fold.accumulator))
+    row_bytes = terms.width * fold.total_bytes
+    if not _is_in_place(fold):
+        scratch = scratch._replace(totals=_memory.empty((adders, ids.bound, row_bytes), UINT8))
     if stops:
         ladders, levels = min(ids.bound, stops), 1
         while RUN ** (levels + 1) < ids.count:
             levels += 1
         scratch = scratch._replace(
-            log=np.empty((adders, stops, terms.width), fold.accumulator),
+            log=np.empty((adders, stops, row_bytes), UINT8),
             ladder_of=np.zeros((adders, ids.bound), position),
             owners=np.empty((adders, ladders, _LADDER_FIELDS), INT64),
-            ladders=np.empty((adders, ladders, levels, terms.width), fold.accumulator),
+            ladders=np.empty((adders, ladders, levels, row_bytes), UINT8),
             ladder_count=ladders,
             levels=levels,
         )
-    misses_cache = ids.bound * terms.width * fold.accumulator.itemsize > _CACHED_BYTES
+    misses_cache = ids.bound * row_bytes > _CACHED_BYTES
     compiled = _scatter_kernel(packed_variant(fold, terms, terms.width), ids.values.dtype, position, misses_cache)
     try:
         return _threads.run(compiled, adders + (threads > 1), threads, terms, ids, ending, out, scratch)
@@ -122,7 +131,7 @@ def _counter(id_type: DType) -> Function:
         def count_batch(first: Lanes, size: int) -> None:
             prefetch.rule(target, ids.values, first * id_type.itemsize + _BYTES_AHEAD)
             for k, key in enumerate(_keys(ids, id_type, first, size)):
-                with target.builder.if_else((key.bits() < ids.bound.bits()).first, True) as (in_range, out_of_range):
+                with target.either(key.bits() < ids.bound.bits(), likely=True) as (in_range, out_of_range):
                     with in_range:
                         count = counts.load(key, UINT8, 1) + 1
                         counts.store(key, count)
@@ -154,7 +163,8 @@ def _counter(id_type: DType) -> Function:
 @functools.cache
 def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
     fold, ops, width = variant.fold, fold_toolkit(CPU, variant), variant.lanes
-    row_bytes = width * fold.accumulator.itemsize
+    row_bytes = width * fold.total_bytes
+    straddles_lines = CACHE_LINE % row_bytes > 0 and row_bytes % CACHE_LINE > 0
     # Half types convert a vector as quickly as one value.
     reads_at_once = variant.packed and is_half(fold.data) and not (variant.is_indirect or variant.weighting)
 
@@ -169,16 +179,15 @@ def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
                     prefetch.rule(target, terms.data, first * (width * fold.data.itemsize) + (line + _BYTES_AHEAD))
             prefetch.rule(target, ids.values, first * id_type.itemsize + _BYTES_AHEAD)
             for key in _keys(ids, id_type, first + lead, size * prefetches):
-                for offset in (0, row_bytes - 1) if CACHE_LINE % row_bytes else (0,):
+                for offset in (*range(0, row_bytes, CACHE_LINE), *[row_bytes - 1] * straddles_lines):
                     prefetch.rule(target, totals, key * row_bytes + offset)
             if reads_at_once:
                 rows = terms.data.load(first * width, fold.data, size * width).astype(fold.accumulator).split(size)
             for k, key in enumerate(_keys(ids, id_type, first, size)):
                 with target.when(key.bits() < ids.bound.bits(), likely=True):
                     term = rows[k] if reads_at_once else ops.term.rule(target, terms, panel, first + k, zero, zero)
-                    totals.store(
-                        key * width, rules.combine(fold, totals.load(key * width, fold.accumulator, width), term)
-                    )
+                    total = rules.combine(fold, ops.load.rule(target, totals, key * width), term)
+                    ops.store.rule(target, totals, key * width, total)
 
         _in_batches(start, stop, add_batch)
 
@@ -189,8 +198,9 @@ def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
 @functools.cache
 def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetches: bool) -> Function:
     fold, ops, width = variant.fold, fold_toolkit(CPU, variant), variant.lanes
-    row_bytes, in_place = width * fold.accumulator.itemsize, fold.out == fold.accumulator
-    needs_lengths, batch_ops = fold.combine in ("min", "max"), fold_toolkit(CPU, variant._replace(lanes=_BATCH))
+    row_bytes, in_place = width * fold.total_bytes, _is_in_place(fold)
+    only_converts = fold.combine in ("add", "multiply") and not fold.exact
+    batch_ops = fold_toolkit(CPU, variant._replace(lanes=_BATCH))
     out_bytes = fold.out.itemsize
     count, add_rows = _counter(id_type), _row_adder(variant, id_type, prefetches)
 
@@ -268,7 +278,7 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetche
                     rung, level, pending = rung + width, (level + RUN - 1) // RUN, True
                 ops.store(totals, key * width, total)
             finished, result = 0, advance(out, panel * bound * width * out_bytes)
-            if not needs_lengths and ending.scaling == UNSCALED:
+            if only_converts and ending.scaling == UNSCALED:
                 finished = bound if in_place else bound & -_BATCH
                 for at in range(0, 0 if in_place else finished * width, _BATCH):
                     batch_ops.finish(result, at, batch_ops.load(totals, at), 1, ending)

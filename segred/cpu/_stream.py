@@ -50,7 +50,8 @@ class _Cells(NamedTuple):
 def suits(fold: Fold, terms: Terms) -> bool:
     row_bytes = terms.width * fold.data.itemsize
     large = row_bytes >= 2 * CACHE_LINE and terms.count * row_bytes >= _LEAST_BYTES
-    return large and not terms.is_indirect and terms.panels == 1 and stretch_of(terms) == terms.width
+    # Exact totals for every segment would outgrow the input.
+    return large and not (terms.is_indirect or fold.exact) and terms.panels == 1 and stretch_of(terms) == terms.width
 
 
 def stream(fold: Fold, terms: Terms, ids: Ids, counts: Counts, ending: Ending, out: Array) -> bool:

@@ -182,7 +182,7 @@ def finish_kernel(fold: Fold) -> Kernel:
     @GPU.bind()
     def finish(target: Target, out: Memory, totals: Memory, at: Lanes, count: Lanes, ending: Any) -> None:
         total = totals.load(at, _total_type(fold), 1).astype(fold.accumulator)
-        out.store(at, rules.finish(fold, total, count, *ending))
+        out.store(at, rules.finish(fold, total, count, ending))
 
     @kernel(_THREADS, fold, counts=INT64)
     def finish_totals(out: Pointer, to: _Totals, ending: Ending, size: int, segments: int, width: int) -> None:

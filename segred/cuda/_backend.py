@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from segred._dtypes import INT64, UINT64, DType, id_type, native
+from segred._dtypes import INT64, UINT8, UINT64, DType, id_type, native
 from segred._engine import Allocator, Array, Crops, Ending, Fold, Grouping, Ids, Shape, Survey, Terms
 from segred.cuda import (
     _atomic,
@@ -18,6 +18,7 @@ from segred.cuda import (
     _gather,
     _guard,
     _members,
+    _mending,
     _offsets,
     _others,
     _row_dot,
@@ -176,7 +177,10 @@ class CudaBackend:
                 by = self.group(by)
         out = self._queue.empty((terms.panels, by.segments, terms.width), fold.out, keep)
         launch = _fold_narrow.fold_narrow if _fold_narrow.suits(fold, terms) else _fold_wide.fold_wide
+        ending = ending._replace(doubts=self._queue.zeros((1,), UINT8)) if fold.exact else ending
         launch(self._queue, fold, terms, by, ending, out)
+        if fold.exact:
+            _mending.mend(self, self._queue, fold, terms, by, ending, out)
         return out
 
     def gather(self, terms: Terms, dtype: DType, keep: bool = True, rule: str | None = None) -> Array:
@@ -190,9 +194,9 @@ class CudaBackend:
     def sample(self, job: str, crops: Crops, nearest: bool) -> None:
         _crop.sample(self._queue, job, crops, nearest, self._report)
 
-    def row_dot(self, left: Terms, right: Terms, groups: int, dtype: DType) -> Array:
+    def row_dot(self, left: Terms, right: Terms, groups: int, dtype: DType, exact: int) -> Array:
         out = self.empty((left.panels, left.count, groups), dtype)
-        _row_dot.row_dot(self._queue, left, right, out)
+        _row_dot.row_dot(self._queue, left, right, out, exact)
         return out
 
     def others(self, values: Array, tangents: Array | None, grouping: Grouping) -> Array:

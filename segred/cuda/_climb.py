@@ -8,9 +8,9 @@ import functools
 from typing import Any, NamedTuple
 
 from segred._codegen import runs
-from segred._codegen.binding import LanesType, toolkit
+from segred._codegen.binding import toolkit
 from segred._codegen.toolkits import Variant, fold_toolkit
-from segred._dtypes import INT32
+from segred._dtypes import INT32, UINT8
 from segred._engine import RUN, Ending, Grouping, Pointer, Terms
 from segred.cuda._intrinsics import GPU, count_up, fresh_loader, registers
 from segred.cuda._numba import cuda
@@ -32,14 +32,16 @@ class Outputs(NamedTuple):
 def outputs_for(queue: Queue, variant: Variant, terms: Terms, grouping: Grouping, ending: Ending, out: Any) -> Outputs:
     slots = runs.slot_count(grouping.segments, terms.count)
     cells = terms.panels * terms.width
-    partials = queue.empty((slots, cells), variant.fold.accumulator)
+    partials = queue.empty((slots, cells, variant.fold.total_bytes), UINT8)
     return Outputs(out, ending, partials, queue.zeros((slots, cells // variant.lanes), INT32), cells)
 
 
 @functools.cache
 def climb_toolkit(variant: Variant) -> Any:
-    ops, lanes, accumulator = fold_toolkit(GPU, variant), variant.lanes, variant.fold.accumulator
-    load_fresh, declare_batch = fresh_loader(accumulator, lanes), registers(LanesType(accumulator, lanes), IN_FLIGHT)
+    ops, lanes = fold_toolkit(GPU, variant), variant.lanes
+    in_flight = IN_FLIGHT * variant.fold.accumulator.itemsize // variant.fold.total_bytes
+    load_fresh = fresh_loader(ops.totalled.element, lanes * ops.per_column)
+    declare_batch = registers(ops.totalled, in_flight)
 
     def deliver(to: Outputs, at: int, cell: int, segment: int, origin: int, end: int, start: int, total: Any) -> None:
         """Hand in the run from `start` of the segment from `origin` to `end`, whose result belongs at ``out[at]``."""
@@ -62,12 +64,13 @@ def climb_toolkit(variant: Variant) -> Any:
                 cuda.threadfence()
             total, done = ops.identity(), 0
             while done < size:
-                for k in range(IN_FLIGHT):
-                    batch[k] = load_fresh(to.partials, (first + min(done + k, size - 1) * spacing) * to.cells + cell)
-                for k in range(IN_FLIGHT):
+                for k in range(in_flight):
+                    partial = (first + min(done + k, size - 1) * spacing) * to.cells + cell
+                    batch[k] = load_fresh(to.partials, partial * ops.per_column)
+                for k in range(in_flight):
                     if done + k < size:
                         total = ops.combine(total, batch[k])
-                done += IN_FLIGHT
+                done += in_flight
             if members <= RUN:
                 ops.finish(to.out, at, total, end - origin, to.ending)
                 return

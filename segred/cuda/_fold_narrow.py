@@ -91,7 +91,7 @@ def narrow_kernel(variant: Variant, width: int, position: DType, permuted: bool)
                 continue
             end, total = int64(offsets[segment + 1]), ops.identity()
             for row in range(int32(start - first), int32(min(start + RUN, end) - first)):
-                total = ops.combine(total, ops.load(staged, padded(uint32(row * width + column))))
+                total = ops.combine(total, ops.load_term(staged, padded(uint32(row * width + column))))
             tree.deliver(to, segment * width + column, column, segment, origin, end, start, total)
             if end - origin > RUN:
                 tree.climb(to, segment * width + column, column, segment, origin, end, start)

@@ -3,7 +3,7 @@
 import functools
 import math
 
-from segred._codegen.row_dot import DotVariant, dot_step, dot_variant, team_sharing
+from segred._codegen.row_dot import DotVariant, Sharing, dot_step, dot_variant, team_sharing
 from segred._engine import Pointer, Terms
 from segred.cuda._arrays import DeviceArray, aligned_lanes
 from segred.cuda._intrinsics import GPU, quotient
@@ -14,11 +14,12 @@ from segred.cuda._queue import Queue
 _THREADS = 128
 
 
-def row_dot(queue: Queue, left: Terms, right: Terms, out: DeviceArray) -> None:
+def row_dot(queue: Queue, left: Terms, right: Terms, out: DeviceArray, exact: int) -> None:
     groups = out.shape[2]
     width, strides = left.width // groups, (left.panel_stride, left.row_stride, right.panel_stride, right.row_stride)
-    sharing = team_sharing(width, math.gcd(width, aligned_lanes(left.data, right.data), *strides))
-    compiled = dot_kernel(dot_variant(left, right, out.dtype, sharing))
+    lanes = math.gcd(width, aligned_lanes(left.data, right.data), *strides)
+    sharing = Sharing(1) if exact else team_sharing(width, lanes)
+    compiled = dot_kernel(dot_variant(left, right, out.dtype, exact, sharing))
     queue.cover(compiled, out.size * sharing.team, left, right, out, out.size, groups, width)
 
 

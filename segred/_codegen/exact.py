@@ -1,0 +1,74 @@
+"""The quick way to an exact sum: float64 totals that keep account of all that they lose.
+
+A total of float32 terms is (sum, lost), and one of float64 terms is (sum, the sum's own errors, lost, unused), where
+`lost` adds up the magnitudes of the errors that were not kept. If the true sum rounds to one value wherever it lies
+within that distance, that is the result. Otherwise it is in doubt, and left to the `limbs`.
+"""
+
+import functools
+import math
+
+from segred._codegen.lanes import Lanes, joined, where
+from segred._dtypes import FLOAT32, FLOAT64, component
+from segred._engine import TO_ODD, Fold
+
+
+def two_sum(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
+    """Return the rounded sum and, exactly, its error (Knuth)."""
+    total = a + b
+    b_part = total - a
+    return total, (a - (total - b_part)) + (b - b_part)
+
+
+def to_odd(nearest: Lanes, error: Lanes) -> Lanes:
+    """Of the two floats around ``nearest + error``, return the odd one. Rounding that again rounds only once."""
+    bits = nearest.bits()
+    is_negative = (bits >> (8 * nearest.dtype.itemsize - 1)).differs(0)
+    neighbour = where((error < 0) ^ is_negative, bits - 1, bits + 1)
+    return where(((error < 0) | (error > 0)) & (bits & 1).equals(0), neighbour, bits).view(nearest.dtype)
+
+
+def narrowed(fold: Fold, value: Lanes) -> Lanes:
+    """Round float64 values to the type of the accumulator's parts."""
+    nearest = value.astype(component(fold.accumulator))
+    return to_odd(nearest, value - nearest.astype(FLOAT64)) if fold.exact == TO_ODD else nearest
+
+
+def _taken_apart(fold: Fold, total: Lanes) -> tuple[list[Lanes], Lanes]:
+    if component(fold.accumulator) == FLOAT32:
+        kept, lost = total.split(2)
+        return [kept], lost
+    kept, errors, lost, _ = total.split(4)
+    return [kept, errors], lost
+
+
+def combine(fold: Fold, total: Lanes, other: Lanes) -> Lanes:
+    """Add terms, or another total."""
+    kept, lost = _taken_apart(fold, total)
+    if other.value.type == total.value.type:
+        terms, also_lost = _taken_apart(fold, other)
+        lost += also_lost
+    else:
+        terms = [other.view(component(other.dtype)).astype(FLOAT64)]
+    for term in terms:
+        for level, part in enumerate(kept):
+            kept[level], term = two_sum(part, term)
+        lost += (term.bits() & (2**63 - 1)).view(FLOAT64)
+    return joined(*kept, lost, *[lost.like(0)] * (len(kept) - 1))
+
+
+def rounded(fold: Fold, total: Lanes) -> tuple[Lanes, Lanes]:
+    """Return the sums in the accumulator's type, with NaN for each that is in doubt; and whether any is."""
+    (*first, last), lost = _taken_apart(fold, total)
+    # The factors cover the rounding of `lost` itself, and of the two ends.
+    margin = where(lost.equals(0), lost, lost * 2 + abs(last) * 2.0**-51)
+    low, high = (narrowed(fold, first[0] + end if first else end) for end in (last - margin, last + margin))
+    result, is_sure = high, low.equals(high)
+    if not first:  # float32 terms cannot overflow this sum, so one that is not finite is right
+        is_finite = abs(last) < math.inf
+        result, is_sure = where(is_finite, high, last.astype(FLOAT32)), is_sure | ~is_finite
+    doubts = ~is_sure
+    while not len(doubts) % 2:
+        doubts = Lanes.__or__(*doubts.split(2))
+    result = where(is_sure, result, result.like(math.nan))
+    return result.view(fold.accumulator), functools.reduce(Lanes.__or__, doubts.split())
