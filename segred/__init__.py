@@ -1,16 +1,14 @@
 """Segment reductions, sparse matmul and crop-and-resize with the same bits on every run, on CPU and GPU."""
 
 from segred import cuda, testing
-from segred._arrays import to_numpy
-from segred._bincount import bincount
-from segred._crop import crop_and_resize, crop_and_resize_grad_boxes, crop_and_resize_grad_image
-from segred._determinism import deterministic_mode
-from segred._gather import gather
-from segred._matmul import sparse_dense_matmul
-from segred._matrices import COO, CSR
-from segred._positions import segment_argmax, segment_argmin, unsorted_segment_argmax, unsorted_segment_argmin
-from segred._segments import Segments
-from segred._softmax import (
+from segred._api.bincount import bincount
+from segred._api.crop import crop_and_resize, crop_and_resize_grad_boxes, crop_and_resize_grad_image
+from segred._api.gather import gather
+from segred._api.matmul import sparse_dense_matmul
+from segred._api.matrices import COO, CSR
+from segred._api.positions import segment_argmax, segment_argmin, unsorted_segment_argmax, unsorted_segment_argmin
+from segred._api.segments import Segments
+from segred._api.softmax import (
     segment_log_softmax,
     segment_logsumexp,
     segment_softmax,
@@ -18,11 +16,11 @@ from segred._softmax import (
     unsorted_segment_logsumexp,
     unsorted_segment_softmax,
 )
-from segred._sorted import segment_max, segment_mean, segment_min, segment_prod, segment_sqrt_n, segment_sum
-from segred._sparse import sparse_segment_mean, sparse_segment_sqrt_n, sparse_segment_sum
-from segred._stack import stack, unstack
-from segred._unique import unique_segment_sum
-from segred._unsorted import (
+from segred._api.sorted import segment_max, segment_mean, segment_min, segment_prod, segment_sqrt_n, segment_sum
+from segred._api.sparse import sparse_segment_mean, sparse_segment_sqrt_n, sparse_segment_sum
+from segred._api.stack import stack, unstack
+from segred._api.unique import unique_segment_sum
+from segred._api.unsorted import (
     unsorted_segment_max,
     unsorted_segment_mean,
     unsorted_segment_min,
@@ -30,8 +28,10 @@ from segred._unsorted import (
     unsorted_segment_sqrt_n,
     unsorted_segment_sum,
 )
-from segred._variance import segment_std, segment_var, unsorted_segment_std, unsorted_segment_var
-from segred._vjp import vjp
+from segred._api.variance import segment_std, segment_var, unsorted_segment_std, unsorted_segment_var
+from segred._api.vjp import vjp
+from segred._determinism import deterministic_mode
+from segred._operands.arrays import to_numpy
 
 __version__ = "0.1.0"
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from segred._arrays import as_any_array, exported, natively
 from segred._determinism import EXACT, OTHERS, as_flag, resolve_setting
-from segred._devices import backend_for, download, on_host
 from segred._dtypes import native
-from segred._engine import Allocator, Array, Backend
-from segred._library import Foreign, Library
+from segred._engine.backend import Backend
+from segred._engine.records import Allocator, Array
+from segred._operands.arrays import as_any_array, exported, natively
+from segred._operands.devices import backend_for, download, on_host
+from segred._operands.library import Foreign, Library
 from segred._primitives.calls import Call, Operand, Setting, arrays_of, map_arrays
 from segred._primitives.checks import Checks
 from segred._primitives.index import Index

@@ -6,12 +6,12 @@ from oracle import assert_same_bits, wild
 from programs import ALL_PROGRAMS, by_vjp, hard_arguments
 
 import segred
-from segred._arrays import as_array
 from segred._dispatch import raw_of, run, viewed
-from segred._engine import c_strides
+from segred._engine.records import c_strides
 from segred._frameworks.jax_callback import run_into
 from segred._frameworks.memory import Lender, borrowed
-from segred._library import Library
+from segred._operands.arrays import as_array
+from segred._operands.library import Library
 from segred._primitives.structure import Unique
 
 pytestmark = pytest.mark.cuda

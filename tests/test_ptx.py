@@ -15,7 +15,8 @@ from segred._codegen.others import ScanVariant
 from segred._codegen.row_dot import DotVariant, Sharing
 from segred._codegen.toolkits import PER_ELEMENT, PER_ROW, UNWEIGHTED, Variant
 from segred._dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, widened
-from segred._engine import BOX_TERMS, CROPS, TAPS, TO_NEAREST, TO_ODD, Fold
+from segred._engine.crops import BOX_TERMS, CROPS, TAPS
+from segred._engine.records import TO_NEAREST, TO_ODD, Fold
 from segred.cuda import (
     _atomic,
     _copy,

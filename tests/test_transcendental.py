@@ -7,8 +7,8 @@ import pytest
 from oracle import assert_same_bits
 
 import segred
-from segred._arrays import as_array, exported
 from segred._dispatch import apply
+from segred._operands.arrays import as_array, exported
 from segred._primitives.pointwise import Map
 
 EVERY_KIND = pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from segred._codegen.lanes import Lanes, Memory, Target, joined, where
 from segred._codegen.row_dot import Sharing, row_dots
 from segred._codegen.sampling import Position
 from segred._dtypes import FLOAT32, INT64, UINT32, DType
-from segred._engine import BOX_TERMS, CROPS, TAPS, Crops
+from segred._engine.crops import BOX_TERMS, CROPS, TAPS, Crops
 
 
 class CropVariant(NamedTuple):

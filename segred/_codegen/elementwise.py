@@ -8,7 +8,7 @@ from segred._codegen.binding import Compiler, quotient_of, toolkit
 from segred._codegen.element_rules import RULES
 from segred._codegen.lanes import Lanes, Memory, Target
 from segred._dtypes import DType
-from segred._engine import Array, Pointer
+from segred._engine.records import Array, Pointer
 
 _OPERANDS, _AXES = 3, 4
 _Outer = tuple[int, int, int]

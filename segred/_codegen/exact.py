@@ -10,7 +10,7 @@ import math
 
 from segred._codegen.lanes import Lanes, joined, where
 from segred._dtypes import FLOAT32, FLOAT64, component
-from segred._engine import TO_ODD, Fold
+from segred._engine.records import TO_ODD, Fold
 
 
 def two_sum(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:

@@ -15,7 +15,7 @@ import numpy as np
 from segred._codegen import exact
 from segred._codegen.lanes import Lanes, Memory, Target, joined, where
 from segred._dtypes import FLOAT32, FLOAT64, INT64, DType, component
-from segred._engine import Fold
+from segred._engine.records import Fold
 
 _DIGITS = {FLOAT32: 10, FLOAT64: 67}  # enough for 2**43 terms
 _DIGIT = 2**32 - 1

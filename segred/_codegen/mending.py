@@ -13,7 +13,8 @@ from segred._codegen.lanes import Lanes, Target, where
 from segred._codegen.limbs import Limbs, words_of
 from segred._codegen.toolkits import Variant, fold_toolkit
 from segred._dtypes import INT64, DType, component, widened
-from segred._engine import Array, Backend, Ending, Fold, Grouping, Pointer, Terms
+from segred._engine.backend import Backend
+from segred._engine.records import Array, Ending, Fold, Grouping, Pointer, Terms
 
 _TILE_BITS = 10
 _TILE = 1 << _TILE_BITS

@@ -15,7 +15,8 @@ from segred._codegen import runs
 from segred._codegen.binding import Compiler, Function, LanesType, quotient_of
 from segred._codegen.lanes import Lanes, Memory, Target, joined
 from segred._dtypes import FLOAT64, DType
-from segred._engine import RUN, Array, Backend, Grouping, Pointer
+from segred._engine.backend import Backend
+from segred._engine.records import RUN, Array, Grouping, Pointer
 
 RUN_PRODUCTS, ACROSS_RUNS, WITHIN_RUNS = range(3)
 

@@ -14,7 +14,7 @@ from segred._codegen.lanes import Lanes, Memory, Target
 from segred._codegen.limbs import Limbs
 from segred._codegen.toolkits import Variant, fold_toolkit, variant_for
 from segred._dtypes import DType
-from segred._engine import Fold, Terms
+from segred._engine.records import Fold, Terms
 
 _LANES = 32
 

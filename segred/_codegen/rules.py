@@ -9,7 +9,7 @@ from typing import Any
 from segred._codegen import exact
 from segred._codegen.lanes import Lanes, complex_from, where
 from segred._dtypes import FLOAT64, INT64, DType, component, finite_range, is_integral, unsigned
-from segred._engine import BY_ROOT, UNSCALED, Fold
+from segred._engine.records import BY_ROOT, UNSCALED, Fold
 
 
 def identity(fold: Fold) -> float:

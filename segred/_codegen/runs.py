@@ -6,7 +6,7 @@ are then equal amounts of work, however skewed or empty the segments are.
 
 from numba import int64
 
-from segred._engine import RUN, Pointer
+from segred._engine.records import RUN, Pointer
 
 
 def first_run(offsets: Pointer, segments: int, key: int) -> tuple[int, int]:

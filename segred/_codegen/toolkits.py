@@ -10,7 +10,7 @@ from segred._codegen.binding import Compiler, LanesType, toolkit
 from segred._codegen.element_rules import between_term_and_segment
 from segred._codegen.lanes import Lanes, Memory, Target, where
 from segred._dtypes import FLOAT64, UINT8, DType, unsigned, widened
-from segred._engine import Fold, Terms
+from segred._engine.records import Fold, Terms
 
 # How many of a row's columns share a weight.
 UNWEIGHTED, PER_ROW, PER_GROUP, PER_ELEMENT = range(4)

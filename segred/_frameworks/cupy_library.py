@@ -6,9 +6,9 @@ from typing import Any
 import cupy
 
 from segred._dispatch import raw_of, run, viewed
-from segred._engine import Array
+from segred._engine.records import Array
 from segred._frameworks.memory import Lender, borrowed
-from segred._library import Library
+from segred._operands.library import Library
 from segred._primitives.calls import arrays_of
 
 

@@ -10,7 +10,8 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from segred._dispatch import run
 from segred._dtypes import DType
-from segred._engine import Array, Backend, Shape, c_strides
+from segred._engine.backend import Backend
+from segred._engine.records import Array, Shape, c_strides
 from segred._frameworks.memory import address_of, borrowed
 from segred._primitives.calls import Form, Spec, put_together
 from segred.cpu._modes import subnormals_kept

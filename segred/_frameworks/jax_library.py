@@ -10,15 +10,15 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from segred import _gradients
-from segred._arrays import natively
 from segred._determinism import chosen_mode, resolve_setting
-from segred._devices import wait_for
 from segred._dispatch import is_inert, raw_of, run, viewed, with_known_bound
 from segred._dtypes import is_integral, is_supported, native
-from segred._engine import Array, c_strides
+from segred._engine.records import Array, c_strides
 from segred._frameworks.jax_callback import result_specs, through_callback
 from segred._frameworks.memory import borrowed
-from segred._library import Foreign, Library
+from segred._operands.arrays import natively
+from segred._operands.devices import wait_for
+from segred._operands.library import Foreign, Library
 from segred._primitives.calls import (
     Form,
     Spec,

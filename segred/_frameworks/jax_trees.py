@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from segred._matrices import COO, CSR, Matrix
-from segred._segments import Segments
+from segred._api.matrices import COO, CSR, Matrix
+from segred._api.segments import Segments
 
 # Along a much longer axis, a sort's offsets would dwarf the matrix.
 _MOST_ROWS_PER_ENTRY, _FEW_ROWS = 8, 1 << 20

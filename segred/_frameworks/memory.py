@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from segred._devices import on_host
 from segred._dtypes import DType
-from segred._engine import Array, Backend, Shape
+from segred._engine.backend import Backend
+from segred._engine.records import Array, Shape
+from segred._operands.devices import on_host
 
 
 class _HostMemory:

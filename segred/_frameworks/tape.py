@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segred import _gradients
-from segred._arrays import exported, is_on_gpu
 from segred._determinism import resolve_setting
 from segred._dispatch import apply, apply_all, copied, placed_like, settle
 from segred._dtypes import is_integral, native
-from segred._engine import Array, Shape
+from segred._engine.records import Array, Shape
 from segred._frameworks.traced import Traced, refuse
-from segred._library import Library
+from segred._operands.arrays import exported, is_on_gpu
+from segred._operands.library import Library
 from segred._primitives.calls import Operand, Spec, arrays_of, map_arrays
 from segred._primitives.pointwise import Map, Stack, Unstack
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 import segred._frameworks.torch_library  # noqa: F401  (it registers the operators)
-from segred._entry import ENTRIES
-from segred._matrices import COO, Matrix
-from segred._segments import Segments
+from segred._api.entry import ENTRIES
+from segred._api.matrices import COO, Matrix
+from segred._api.segments import Segments
 
 _COUNTS = "num_segments", "length", "minlength"
 _PARAMETERS = {name: tuple(inspect.signature(function).parameters) for name, function in ENTRIES.items()}

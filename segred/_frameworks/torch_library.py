@@ -11,10 +11,10 @@ from torch.autograd import forward_ad
 from segred import _gradients
 from segred._dispatch import raw_of, with_known_bound
 from segred._dtypes import DType, is_bfloat16, native, unsigned
-from segred._engine import Array
+from segred._engine.records import Array
 from segred._frameworks import torch_op
 from segred._frameworks.torch_op import NUMPY_TYPES, TORCH_TYPES, device_of, parsed, spec_of
-from segred._library import Foreign, Library
+from segred._operands.library import Foreign, Library
 from segred._primitives.calls import batch_together, fields_of, put_together, take_apart
 from segred._primitives.pointwise import Stack, Unstack
 from segred._primitives.structure import STRUCTURAL

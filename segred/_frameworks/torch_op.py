@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from segred._determinism import resolve_setting
 from segred._dispatch import run
 from segred._dtypes import DType, named
-from segred._engine import Array, Shape
+from segred._engine.records import Array, Shape
 from segred._frameworks.memory import Lender, borrowed
 from segred._primitives.calls import Form, Spec, put_together
 from segred._primitives.index import Index

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from segred._arrays import as_array
-from segred._stored import Entries, Side, entries_from
+from segred._api.stored import Entries, Side, entries_from
+from segred._operands.arrays import as_array
 
 
 def entries_of(a: torch.Tensor, validate: bool) -> Entries:

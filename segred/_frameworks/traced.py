@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from segred._library import Library
+from segred._operands.library import Library
 from segred._primitives.calls import Operand
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from segred._dispatch import apply
 from segred._dtypes import DType, is_integral, native
-from segred._engine import Shape
+from segred._engine.records import Shape
 from segred._primitives.calls import Operand, Spec
 from segred._primitives.index import Index
 from segred._primitives.pointwise import Collapse, Map

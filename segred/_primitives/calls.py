@@ -10,7 +10,8 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from segred._dtypes import DType, named, native
-from segred._engine import Array, Backend, Shape
+from segred._engine.backend import Backend
+from segred._engine.records import Array, Shape
 
 Operand: TypeAlias = Any  # an array of any library, a `Spec` in its place, or None
 Setting: TypeAlias = Any  # for `resolve_setting`: a bool, a kind of function, or an array that holds a bool

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from segred._arguments import require_room
 from segred._dtypes import LARGEST_INT, position_type
-from segred._engine import Backend, Grouping, Ids, Survey
+from segred._engine.backend import Backend
+from segred._engine.records import Grouping, Ids, Survey
+from segred._operands.arguments import require_room
 from segred._primitives.index import Index
 
 

@@ -8,23 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segred._arguments import require_room
 from segred._dtypes import FLOAT32, native, position_type
-from segred._engine import (
-    BOX_TERMS,
-    CROPS,
-    RUN,
-    TAPS,
-    Array,
-    Backend,
-    Crops,
-    Ending,
-    Fold,
-    Grouping,
-    Ids,
-    Shape,
-    terms_of,
-)
+from segred._engine.backend import Backend
+from segred._engine.crops import BOX_TERMS, CROPS, TAPS, Crops
+from segred._engine.records import RUN, Array, Ending, Fold, Grouping, Ids, Shape, terms_of
+from segred._operands.arguments import require_room
 from segred._primitives.calls import Operand, Setting, Spec, record
 from segred._primitives.checks import Checks
 from segred._primitives.index import Index

@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from segred._arguments import fill_bits
 from segred._dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, finite_range, is_half, is_integral, native, widened
-from segred._engine import (
+from segred._engine.backend import Backend
+from segred._engine.records import (
     BY_COUNT,
     BY_ROOT,
     STEPWISE,
@@ -15,7 +15,6 @@ from segred._engine import (
     TO_ODD,
     UNSCALED,
     Array,
-    Backend,
     Ending,
     Fold,
     Grouping,
@@ -24,6 +23,7 @@ from segred._engine import (
     Terms,
     terms_of,
 )
+from segred._operands.arguments import fill_bits
 from segred._primitives.checks import Resolved
 
 _COMBINE = {"sum": "add", "mean": "add", "sqrt_n": "add", "prod": "multiply", "min": "min", "max": "max"}

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from segred._arguments import as_ids
 from segred._dtypes import LARGEST_INT
-from segred._engine import Shape
+from segred._engine.records import Shape
+from segred._operands.arguments import as_ids
 from segred._primitives.calls import Operand, record
 
 

@@ -6,9 +6,10 @@ import itertools
 import math
 from typing import NamedTuple
 
-from segred._arguments import require_room
 from segred._dtypes import INT32, DType, native, widened
-from segred._engine import Array, Backend, Ending, Ids, Shape, terms_of
+from segred._engine.backend import Backend
+from segred._engine.records import Array, Ending, Ids, Shape, terms_of
+from segred._operands.arguments import require_room
 from segred._primitives import folds
 from segred._primitives.calls import Operand, Spec, record
 

@@ -5,9 +5,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from segred._arguments import count_of_segments, require_room
 from segred._dtypes import INT64, DType, is_integral, native, position_type, widened
-from segred._engine import Array, Backend, Ending, Fold, Ids, Shape, terms_of
+from segred._engine.backend import Backend
+from segred._engine.records import Array, Ending, Fold, Ids, Shape, terms_of
+from segred._operands.arguments import count_of_segments, require_room
 from segred._primitives import folds
 from segred._primitives.checks import Checks, Resolved
 

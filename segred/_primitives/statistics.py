@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from segred._dtypes import INT64, DType, component, is_integral, position_type, widened
-from segred._engine import BY_COUNT, Array, Backend
+from segred._engine.backend import Backend
+from segred._engine.records import BY_COUNT, Array
 from segred._primitives.calls import Operand, Setting, Spec, record
 from segred._primitives.index import Index
 from segred._primitives.segmented import Segmented, segmented

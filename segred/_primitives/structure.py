@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from segred._arguments import count_of_segments, require_room
 from segred._dtypes import INT64, DType, position_type
-from segred._engine import Array, Backend, Grouping, terms_of
+from segred._engine.backend import Backend
+from segred._engine.records import Array, Grouping, terms_of
+from segred._operands.arguments import count_of_segments, require_room
 from segred._primitives.calls import Spec, record
 from segred._primitives.checks import Checks, Resolved
 from segred._primitives.index import Index

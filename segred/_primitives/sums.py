@@ -10,10 +10,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from segred._arguments import count_of_segments, require_room
 from segred._determinism import is_exact
 from segred._dtypes import DType, native, widened
-from segred._engine import Array, Backend, Grouping, Shape, Terms
+from segred._engine.backend import Backend
+from segred._engine.records import Array, Grouping, Shape, Terms
+from segred._operands.arguments import count_of_segments, require_room
 from segred._primitives import folds
 from segred._primitives.calls import Operand, Setting, Spec, record
 from segred._primitives.checks import Checks, Resolved

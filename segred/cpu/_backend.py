@@ -7,10 +7,10 @@ from typing import TypeVar
 import numpy as np
 
 from segred._dtypes import FLOAT16, FLOAT32, INT64, LARGEST_INT, UINT8, UINT64, DType, id_type, native
-from segred._engine import (
+from segred._engine.crops import Crops
+from segred._engine.records import (
     Allocator,
     Array,
-    Crops,
     Ending,
     Fold,
     Grouping,

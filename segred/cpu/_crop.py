@@ -5,7 +5,7 @@ import functools
 from segred._codegen.binding import Function
 from segred._codegen.crop_steps import CropVariant, crop_toolkit, crop_variant
 from segred._codegen.row_dot import Sharing, lone_sharing
-from segred._engine import BOX_TERMS, CROPS, TAPS, Crops
+from segred._engine.crops import BOX_TERMS, CROPS, TAPS, Crops
 from segred.cpu import _threads
 from segred.cpu._intrinsics import CPU, keep_subnormals, lanes_within, restore_modes, share
 from segred.cpu._jit import kernel

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from segred._codegen.binding import Function
 from segred._codegen.elementwise import MapVariant, Walk, map_toolkit, plan_map
-from segred._engine import Array
+from segred._engine.records import Array
 from segred.cpu import _threads
 from segred.cpu._intrinsics import CPU, clamp, keep_subnormals, lanes_within, restore_modes, share
 from segred.cpu._jit import kernel

@@ -11,7 +11,7 @@ from segred._codegen.binding import Function, name_variant
 from segred._codegen.lanes import Lanes, Memory, Target, where
 from segred._codegen.toolkits import PER_ROW, Variant, fold_toolkit, packed_variant, stretch_of
 from segred._dtypes import INT64, UINT8, DType
-from segred._engine import RUN, Array, Ending, Fold, Grouping, Pointer, Terms
+from segred._engine.records import RUN, Array, Ending, Fold, Grouping, Pointer, Terms
 from segred.cpu import _threads
 from segred.cpu._intrinsics import (
     CACHE_LINE,

@@ -4,7 +4,7 @@ import functools
 
 from segred._codegen.binding import Function
 from segred._codegen.toolkits import Variant, fold_toolkit, gathering, stretch_of, variant_for
-from segred._engine import Array, Pointer, Terms
+from segred._engine.records import Array, Pointer, Terms
 from segred.cpu import _threads
 from segred.cpu._intrinsics import CACHE_LINE, CPU, clamp, keep_subnormals, lanes_within, prefetch, restore_modes, share
 from segred.cpu._jit import kernel

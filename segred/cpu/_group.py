@@ -8,7 +8,7 @@ from numba import int64, uint64
 
 from segred._codegen.binding import Function
 from segred._dtypes import DType, position_type
-from segred._engine import Array, Grouping, Ids, Pointer
+from segred._engine.records import Array, Grouping, Ids, Pointer
 from segred.cpu import _threads
 from segred.cpu._intrinsics import CPU, clamp, share
 from segred.cpu._jit import kernel

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from segred._dtypes import DType
-from segred._engine import Array, Terms
+from segred._engine.records import Array, Terms
 
 
 def is_plain(data: Array) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from segred._codegen.binding import Function, name_variant
 from segred._codegen.toolkits import Variant, fold_toolkit
-from segred._engine import RUN, Pointer
+from segred._engine.records import RUN, Pointer
 from segred.cpu._intrinsics import CPU
 
 

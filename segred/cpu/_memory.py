@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from segred._dtypes import UINT8, DType
-from segred._engine import Array
+from segred._engine.records import Array
 from segred.cpu._intrinsics import CACHE_LINE
 
 _WORTH_ALIGNING = 1 << 16  # bytes

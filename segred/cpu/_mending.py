@@ -6,7 +6,8 @@ from segred._codegen.binding import Function
 from segred._codegen.mending import Mending, mender, plan_mending
 from segred._codegen.toolkits import Variant, variant_for
 from segred._dtypes import DType
-from segred._engine import Array, Backend, Ending, Fold, Grouping, Terms
+from segred._engine.backend import Backend
+from segred._engine.records import Array, Ending, Fold, Grouping, Terms
 from segred.cpu import _threads
 from segred.cpu._intrinsics import CPU, keep_subnormals, restore_modes, share
 from segred.cpu._jit import kernel

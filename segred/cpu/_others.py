@@ -5,7 +5,8 @@ import math
 
 from segred._codegen.binding import Function
 from segred._codegen.others import Scan, ScanVariant, plan_scan, tile_scanner
-from segred._engine import Array, Backend, Grouping
+from segred._engine.backend import Backend
+from segred._engine.records import Array, Grouping
 from segred.cpu import _threads
 from segred.cpu._intrinsics import CPU, keep_subnormals, restore_modes, share
 from segred.cpu._jit import kernel

@@ -5,7 +5,7 @@ import functools
 from segred._codegen.binding import Function
 from segred._codegen.row_dot import DotVariant, dot_step, dot_variant, lone_sharing
 from segred._codegen.toolkits import fold_toolkit
-from segred._engine import Array, Pointer, Terms
+from segred._engine.records import Array, Pointer, Terms
 from segred.cpu import _threads
 from segred.cpu._intrinsics import CACHE_LINE, CPU, clamp, keep_subnormals, prefetch, restore_modes, share
 from segred.cpu._jit import kernel

@@ -20,7 +20,7 @@ from segred._codegen.binding import Function, name_variant
 from segred._codegen.lanes import Lanes, Memory, Target, joined, where
 from segred._codegen.toolkits import Variant, fold_toolkit, packed_variant, stretch_of
 from segred._dtypes import INT64, UINT8, DType, is_half, position_type
-from segred._engine import RUN, UNSCALED, Array, Ending, Fold, Ids, Pointer, Terms
+from segred._engine.records import RUN, UNSCALED, Array, Ending, Fold, Ids, Pointer, Terms
 from segred.cpu import _memory, _threads
 from segred.cpu._intrinsics import (
     CACHE_LINE,

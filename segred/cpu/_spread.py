@@ -16,7 +16,9 @@ from segred._codegen.crop_steps import CropVariant, crop_toolkit, crop_variant
 from segred._codegen.lanes import Lanes, Target
 from segred._codegen.row_dot import Sharing
 from segred._dtypes import FLOAT32, INT64, UINT8
-from segred._engine import RUN, TAPS, Backend, Crops, Ending, Fold, Ids, Pointer, terms_of
+from segred._engine.backend import Backend
+from segred._engine.crops import TAPS, Crops
+from segred._engine.records import RUN, Ending, Fold, Ids, Pointer, terms_of
 from segred.cpu import _threads
 from segred.cpu._intrinsics import CACHE_LINE, CPU, add_and_fetch, keep_subnormals, prefetch, restore_modes, share
 from segred.cpu._jit import kernel

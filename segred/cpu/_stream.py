@@ -16,7 +16,7 @@ from segred._codegen.binding import Function, name_variant
 from segred._codegen.lanes import Lanes, Target
 from segred._codegen.toolkits import Variant, fold_toolkit, stretch_of, variant_for
 from segred._dtypes import DType
-from segred._engine import RUN, UNSCALED, Array, Ending, Fold, Ids, Pointer, Terms
+from segred._engine.records import RUN, UNSCALED, Array, Ending, Fold, Ids, Pointer, Terms
 from segred.cpu import _memory, _threads
 from segred.cpu._group import Counts
 from segred.cpu._intrinsics import (

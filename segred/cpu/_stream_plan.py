@@ -7,7 +7,7 @@ import numpy as np
 
 from segred._codegen.binding import Function
 from segred._dtypes import INT64, DType, position_type
-from segred._engine import RUN, Ids, Pointer
+from segred._engine.records import RUN, Ids, Pointer
 from segred.cpu import _threads
 from segred.cpu._group import Counts
 from segred.cpu._intrinsics import CACHE_LINE, add_and_fetch, clamp

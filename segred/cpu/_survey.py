@@ -1,7 +1,7 @@
 """Looks at the values of ids."""
 
 from segred._dtypes import LARGEST_INT, unsigned
-from segred._engine import Array, Ids, Survey
+from segred._engine.records import Array, Ids, Survey
 
 _SAMPLE, _WORTH_GUESSING = 64, 1 << 16
 

@@ -21,9 +21,9 @@ def to_device(array: Any) -> Any:
 
     An array that is on a device already is returned as it is.
     """
-    from segred._arrays import as_array, natively
-    from segred._devices import on_host
     from segred._dtypes import native
+    from segred._operands.arrays import as_array, natively
+    from segred._operands.devices import on_host
     from segred.cuda._arrays import exported
     from segred.cuda._backend import CudaBackend
 

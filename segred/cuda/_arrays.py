@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segred._dtypes import DType
-from segred._engine import Shape, c_strides
+from segred._engine.records import Shape, c_strides
 from segred.cuda._numba import DeviceNDArray, cuda, driver
 
 

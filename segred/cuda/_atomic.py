@@ -11,7 +11,7 @@ from segred._codegen.binding import LanesType, toolkit
 from segred._codegen.lanes import Lanes, Memory, Target
 from segred._codegen.toolkits import Variant, fold_toolkit, variant_for
 from segred._dtypes import FLOAT32, INT64, DType, component
-from segred._engine import UNSCALED, Ending, Fold, Ids, Pointer, Terms
+from segred._engine.records import UNSCALED, Ending, Fold, Ids, Pointer, Terms
 from segred.cuda._arrays import DeviceArray
 from segred.cuda._fold_wide import widest_lanes
 from segred.cuda._intrinsics import GPU, add_to, atomic_combine, quotient, registers

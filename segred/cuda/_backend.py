@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from segred._dtypes import INT64, UINT8, UINT64, DType, id_type, native
-from segred._engine import Allocator, Array, Crops, Ending, Fold, Grouping, Ids, Shape, Survey, Terms
+from segred._engine.crops import Crops
+from segred._engine.records import Allocator, Array, Ending, Fold, Grouping, Ids, Shape, Survey, Terms
 from segred.cuda import (
     _atomic,
     _copy,

@@ -11,7 +11,7 @@ from segred._codegen import runs
 from segred._codegen.binding import toolkit
 from segred._codegen.toolkits import Variant, fold_toolkit
 from segred._dtypes import INT32, UINT8
-from segred._engine import RUN, Ending, Grouping, Pointer, Terms
+from segred._engine.records import RUN, Ending, Grouping, Pointer, Terms
 from segred.cuda._intrinsics import GPU, count_up, fresh_loader, registers
 from segred.cuda._numba import cuda
 from segred.cuda._queue import Queue

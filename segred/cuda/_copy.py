@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from segred._codegen.lanes import Lanes, Memory, Target
 from segred._dtypes import UINT8, DType, component, native
-from segred._engine import Pointer
+from segred._engine.records import Pointer
 from segred.cuda._arrays import DeviceArray
 from segred.cuda._intrinsics import GPU, quotient
 from segred.cuda._jit import Kernel, kernel

@@ -6,7 +6,8 @@ import math
 from segred._codegen.crop_steps import CropVariant, crop_toolkit, crop_variant
 from segred._codegen.row_dot import Sharing, team_sharing
 from segred._dtypes import INT64
-from segred._engine import BOX_TERMS, CROPS, Crops, Pointer
+from segred._engine.crops import BOX_TERMS, CROPS, Crops
+from segred._engine.records import Pointer
 from segred.cuda._arrays import DeviceArray, aligned_lanes
 from segred.cuda._intrinsics import GPU, WARP, quotient
 from segred.cuda._jit import Kernel, kernel

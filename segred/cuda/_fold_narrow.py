@@ -11,7 +11,7 @@ from numba import int32, int64, uint8, uint32
 from segred._codegen.binding import LanesType
 from segred._codegen.toolkits import Variant, fold_toolkit, variant_for
 from segred._dtypes import INT32, DType
-from segred._engine import RUN, Array, Ending, Fold, Grouping, Terms
+from segred._engine.records import RUN, Array, Ending, Fold, Grouping, Terms
 from segred.cuda._climb import IN_FLIGHT, Outputs, climb_toolkit, first_run, outputs_for
 from segred.cuda._intrinsics import GPU, pointer, registers
 from segred.cuda._jit import Kernel, kernel

@@ -21,7 +21,7 @@ from segred._codegen.toolkits import (
     weighting_of,
 )
 from segred._dtypes import INT32, INT64, DType
-from segred._engine import RUN, Array, Ending, Fold, Grouping, Terms
+from segred._engine.records import RUN, Array, Ending, Fold, Grouping, Terms
 from segred.cuda._climb import IN_FLIGHT, Outputs, climb_toolkit, first_run, outputs_for
 from segred.cuda._intrinsics import GPU, WARP, quotient, registers, shuffler
 from segred.cuda._jit import Kernel, kernel

@@ -4,7 +4,7 @@ import functools
 
 from segred._codegen.toolkits import Variant, fold_toolkit, gathering, variant_for
 from segred._dtypes import INT64
-from segred._engine import Pointer, Terms
+from segred._engine.records import Pointer, Terms
 from segred.cuda._arrays import DeviceArray
 from segred.cuda._fold_wide import widest_lanes
 from segred.cuda._intrinsics import GPU, quotient, registers

@@ -3,7 +3,7 @@
 import functools
 
 from segred._dtypes import INT64, DType
-from segred._engine import Grouping, Pointer, grouping_rules
+from segred._engine.records import Grouping, Pointer, grouping_rules
 from segred.cuda import _survey
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda

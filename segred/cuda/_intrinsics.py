@@ -12,7 +12,7 @@ from segred._codegen import rules
 from segred._codegen.binding import Compiler, Function, LanesType, quotient_of
 from segred._codegen.lanes import I8, I32, I64, Lanes, Memory, Target, vector_type, where
 from segred._dtypes import FLOAT32, INT32, INT64, UINT32, DType, component, is_integral, unsigned
-from segred._engine import Fold
+from segred._engine.records import Fold
 from segred.cuda._numba import cuda, intrinsic, models, register_model
 
 WARP, WHOLE_WARP = 32, 0xFFFFFFFF

@@ -3,7 +3,7 @@
 import functools
 
 from segred._dtypes import DType, position_type
-from segred._engine import Grouping, Pointer
+from segred._engine.records import Grouping, Pointer
 from segred.cuda._arrays import DeviceArray
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda

@@ -5,7 +5,8 @@ import functools
 from segred._codegen.mending import Mending, mender, plan_mending
 from segred._codegen.toolkits import Variant, variant_for
 from segred._dtypes import DType
-from segred._engine import Array, Backend, Ending, Fold, Grouping, Terms
+from segred._engine.backend import Backend
+from segred._engine.records import Array, Ending, Fold, Grouping, Terms
 from segred.cuda._intrinsics import GPU, quotient
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda

@@ -5,7 +5,7 @@ import functools
 from numba import from_dtype
 
 from segred._dtypes import INT64, DType, position_type
-from segred._engine import Ids, Pointer
+from segred._engine.records import Ids, Pointer
 from segred.cuda._arrays import DeviceArray
 from segred.cuda._intrinsics import WARP, WHOLE_WARP, registers
 from segred.cuda._jit import Kernel, kernel

@@ -3,7 +3,8 @@
 import functools
 
 from segred._codegen.others import Scan, ScanVariant, plan_scan, tile_scanner
-from segred._engine import Array, Backend, Grouping
+from segred._engine.backend import Backend
+from segred._engine.records import Array, Grouping
 from segred.cuda._intrinsics import GPU, quotient
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda

@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from segred._dtypes import DType
-from segred._engine import Allocator, Shape, c_strides
+from segred._engine.records import Allocator, Shape, c_strides
 from segred.cuda._arrays import DEFAULT_STREAM, DeviceArray
 from segred.cuda._device import checked, device_holding, device_number
 from segred.cuda._jit import Kernel

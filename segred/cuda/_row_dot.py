@@ -4,7 +4,7 @@ import functools
 import math
 
 from segred._codegen.row_dot import DotVariant, Sharing, dot_step, dot_variant, team_sharing
-from segred._engine import Pointer, Terms
+from segred._engine.records import Pointer, Terms
 from segred.cuda._arrays import DeviceArray, aligned_lanes
 from segred.cuda._intrinsics import GPU, quotient
 from segred.cuda._jit import Kernel, kernel

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from numba import from_dtype, int32, int64, uint16, uint32, uint64
 
 from segred._dtypes import INT64, DType, position_type, unsigned
-from segred._engine import Ids, Pointer
+from segred._engine.records import Ids, Pointer
 from segred.cuda._arrays import DeviceArray
 from segred.cuda._intrinsics import GPU, WARP, WHOLE_WARP, count_up, pointer, registers
 from segred.cuda._jit import Kernel, kernel

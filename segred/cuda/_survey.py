@@ -3,7 +3,7 @@
 import functools
 
 from segred._dtypes import INT64, LARGEST_INT, DType
-from segred._engine import Ids, Pointer, Survey
+from segred._engine.records import Ids, Pointer, Survey
 from segred.cuda._intrinsics import GPU, WARP, WHOLE_WARP, raise_to
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._numba import cuda

@@ -8,7 +8,7 @@ import functools
 from numba import uint32
 
 from segred._dtypes import INT64, DType, position_type
-from segred._engine import Grouping, Ids, Pointer
+from segred._engine.records import Grouping, Ids, Pointer
 from segred.cuda import _sort
 from segred.cuda._arrays import DeviceArray
 from segred.cuda._intrinsics import WARP, WHOLE_WARP, add_to

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from segred._arrays import as_any_array, as_array, describe, natively
-from segred._devices import download
 from segred._dtypes import FLOAT64, INT64, LARGEST_INT, DType, finite_range, is_integral, unsigned
-from segred._engine import Array, Backend, Shape
+from segred._engine.backend import Backend
+from segred._engine.records import Array, Shape
+from segred._operands.arrays import as_any_array, as_array, describe, natively
+from segred._operands.devices import download
 
 
 def as_ids(value: Any, name: str) -> Array:

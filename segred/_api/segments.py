@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from segred._arguments import as_ids, as_offsets, as_segment_count
-from segred._arrays import device_name, exported, to_numpy
+from segred._api.entry import entry
+from segred._api.frozen import Frozen
 from segred._determinism import as_flag
 from segred._dispatch import apply, apply_all, may_keep
-from segred._entry import entry
-from segred._frozen import Frozen
+from segred._operands.arguments import as_ids, as_offsets, as_segment_count
+from segred._operands.arrays import device_name, exported, to_numpy
 from segred._primitives.calls import Operand
 from segred._primitives.index import Index
 from segred._primitives.structure import Group, Keep, Members

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from segred._arguments import as_offsets, require_rank
-from segred._arrays import as_array
+from segred._api.stored import Entries, Side, entries_from
 from segred._dispatch import apply_all
+from segred._operands.arguments import as_offsets, require_rank
+from segred._operands.arrays import as_array
 from segred._primitives.structure import Keep
-from segred._stored import Entries, Side, entries_from
 
 
 def entries_of(a: Any, validate: bool) -> Entries:

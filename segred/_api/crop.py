@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from segred._arguments import as_ids, as_shape, fill_bits, require_rank
-from segred._arrays import as_array, exported, require_together
+from segred._api.entry import entry
 from segred._determinism import as_flag
 from segred._dispatch import apply, settle
 from segred._dtypes import FLOAT32
-from segred._engine import Array, Shape
-from segred._entry import entry
+from segred._engine.records import Array, Shape
+from segred._operands.arguments import as_ids, as_shape, fill_bits, require_rank
+from segred._operands.arrays import as_array, exported, require_together
 from segred._primitives.calls import Setting
 from segred._primitives.crop import BoxGradient, Crop, ImageGradient, Sampling
 from segred._primitives.index import Index

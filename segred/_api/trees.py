@@ -4,7 +4,7 @@ from collections.abc import Callable
 from numbers import Number
 from typing import Any
 
-from segred._matrices import Matrix
+from segred._api.matrices import Matrix
 
 
 def map_leaves(change: Callable[..., Any], name: str, tree: Any, *twins: Any) -> Any:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from segred._entry import entry
-from segred._reduce import SORTED, reduce_segments
+from segred._api.entry import entry
+from segred._api.reduce import SORTED, reduce_segments
 
 
 @entry

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from segred._arguments import as_ids, as_offsets, require_rank
-from segred._arrays import exported, require_together
 from segred._dispatch import apply, apply_all, may_keep
-from segred._library import Foreign
+from segred._operands.arguments import as_ids, as_offsets, require_rank
+from segred._operands.arrays import exported, require_together
+from segred._operands.library import Foreign
 from segred._primitives.calls import Operand, arrays_of
 from segred._primitives.index import Index
 from segred._primitives.structure import Members, Sort

@@ -7,17 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from segred._arguments import as_shape
-from segred._arrays import as_array, device_name, exported, library_of, to_numpy
+from segred._api.entry import entry
+from segred._api.frozen import Frozen
+from segred._api.stored import Entries, Side, entries_from
 from segred._determinism import as_flag
 from segred._dispatch import apply_all, copied, placed_like
 from segred._dtypes import INT64, DType
-from segred._entry import entry
-from segred._frozen import Frozen
-from segred._library import Foreign
+from segred._operands.arguments import as_shape
+from segred._operands.arrays import as_array, device_name, exported, library_of, to_numpy
+from segred._operands.library import Foreign
 from segred._primitives.index import Index
 from segred._primitives.structure import Keep
-from segred._stored import Entries, Side, entries_from
 
 
 class Matrix(Frozen):

@@ -8,7 +8,7 @@ from typing import Any
 
 from segred._determinism import resolve_setting
 from segred._dtypes import DType
-from segred._engine import Array, Shape
+from segred._engine.records import Array, Shape
 
 
 class Library:

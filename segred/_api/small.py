@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from segred._dtypes import FLOAT32, FLOAT64, INT32, INT64
-from segred._engine import Array, Ids, terms_of
+from segred._engine.records import Array, Ids, terms_of
 from segred._primitives import folds
 from segred.cpu._backend import CpuBackend
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from segred._entry import entry
-from segred._reduce import SORTED, UNSORTED, segment_statistic
+from segred._api.entry import entry
+from segred._api.reduce import SORTED, UNSORTED, segment_statistic
 
 
 @entry

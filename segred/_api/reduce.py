@@ -2,17 +2,17 @@
 
 from typing import Any, NamedTuple
 
-from segred import _arguments
-from segred._arrays import as_array, exported, require_together
+from segred._api.segments import index_of
+from segred._api.small import reduce_small
 from segred._determinism import SEGMENTS, as_flag
 from segred._dispatch import apply, settle
 from segred._dtypes import INT64, component, native
+from segred._operands import arguments
+from segred._operands.arrays import as_array, exported, require_together
 from segred._primitives import folds
 from segred._primitives.index import Index
 from segred._primitives.statistics import Statistic
 from segred._primitives.sums import Reduce
-from segred._segments import index_of
-from segred._small import reduce_small
 
 
 class Family(NamedTuple):
@@ -50,18 +50,18 @@ def reduce_segments(
             return out
     data = as_array(data, "data")
     dtype, fill = folds.default_result(operation, native(data.dtype), is_sorted)
-    fill = fill if fill_value is None else _arguments.fill_bits(fill_value, dtype, "fill_value")
+    fill = fill if fill_value is None else arguments.fill_bits(fill_value, dtype, "fill_value")
     by, rows = _index(family, operation, segment_ids, num_segments, validate), None
     if family is SPARSE:
-        indices = _arguments.as_indices(indices, data.shape, by.shape)
+        indices = arguments.as_indices(indices, data.shape, by.shape)
         rows, terms_shape = (
             Index("indices", by.shape, data.shape[0], indices, validate=validate),
             by.shape + data.shape[1:],
         )
     else:
-        axis, terms_shape = _arguments.as_ids_axis(axis, data.shape, by.shape), data.shape
+        axis, terms_shape = arguments.as_ids_axis(axis, data.shape, by.shape), data.shape
     if weights is not None:
-        weights = _arguments.as_weights(weights, data.dtype, terms_shape, axis, by.shape)
+        weights = arguments.as_weights(weights, data.dtype, terms_shape, axis, by.shape)
 
     operands = {"data": data, "weights": weights, "segment_ids": by.given, "indices": indices}
     require_together(operands)
@@ -80,12 +80,12 @@ def segment_statistic(
     validate: bool,
     ddof: int = 0,
 ) -> Any:
-    data, ddof = as_array(data, "data"), _arguments.as_count(ddof, "ddof")
+    data, ddof = as_array(data, "data"), arguments.as_count(ddof, "ddof")
     if operation not in ("var", "std"):
         folds.require_order(operation, data.dtype)
     dtype = INT64 if operation in ("argmin", "argmax") else component(folds.float_type(native(data.dtype)))
     by = _index(family, operation, segment_ids, num_segments, as_flag(validate, "validate"))
-    axis = _arguments.as_ids_axis(axis, data.shape, by.shape)
+    axis = arguments.as_ids_axis(axis, data.shape, by.shape)
     require_together({"data": data, "segment_ids": by.given})
     setting = settle(deterministic, [data, by.given], SEGMENTS)
     return exported(apply(Statistic(operation, data, by, axis, dtype, setting, ddof)))
@@ -93,7 +93,7 @@ def segment_statistic(
 
 def _index(family: Family, operation: str, segment_ids: Any, num_segments: int | None, validate: bool) -> Index:
     rule = {"may_drop": not family.is_sorted, "ascending": family.is_sorted, "advice": family.advice.format(operation)}
-    by = index_of(segment_ids, "segment_ids", _arguments.as_segment_count(num_segments), validate, **rule)
+    by = index_of(segment_ids, "segment_ids", arguments.as_segment_count(num_segments), validate, **rule)
     if family.is_sorted and len(by.shape) != 1:
         raise ValueError(f"segment_ids must be 1-D for {family.prefix}{operation}, not of shape {by.shape}")
     return by

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from segred._engine import Allocator, Array, Backend
+from segred._engine.backend import Backend
+from segred._engine.records import Allocator, Array
 from segred.cpu._backend import CpuBackend
 
 

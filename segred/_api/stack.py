@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from segred._arguments import as_axis
-from segred._arrays import as_array, exported, require_together
+from segred._api.entry import entry
 from segred._dispatch import apply, apply_all
 from segred._dtypes import native
-from segred._entry import entry
+from segred._operands.arguments import as_axis
+from segred._operands.arrays import as_array, exported, require_together
 from segred._primitives.pointwise import Stack, Unstack
 
 

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from segred._arguments import as_axis
-from segred._arrays import as_array, exported, require_together
+from segred._api.entry import entry
+from segred._api.segments import Segments, index_of, kept_ids
 from segred._determinism import as_flag
 from segred._dispatch import apply, settle
 from segred._dtypes import native
-from segred._entry import entry
+from segred._operands.arguments import as_axis
+from segred._operands.arrays import as_array, exported, require_together
 from segred._primitives.index import Index
 from segred._primitives.sums import Gather
-from segred._segments import Segments, index_of, kept_ids
 
 
 @entry

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from segred._arguments import as_ids_axis
-from segred._arrays import as_array, exported, is_on_gpu, require_together
+from segred._api.entry import entry
+from segred._api.segments import index_of
 from segred._determinism import SEGMENTS, as_flag
 from segred._dispatch import apply, apply_all, placed_like, settle
 from segred._dtypes import native, position_type
-from segred._entry import entry
+from segred._operands.arguments import as_ids_axis
+from segred._operands.arrays import as_array, exported, is_on_gpu, require_together
 from segred._primitives import folds
 from segred._primitives.index import Index
 from segred._primitives.structure import Unique
 from segred._primitives.sums import Reduce
-from segred._segments import index_of
 
 
 @entry

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from segred._arguments import require_factor_type
-from segred._arrays import as_array, exported
+from segred._api.trees import leaves, map_leaves
 from segred._dispatch import apply, copied, placed_like
 from segred._dtypes import is_integral, native
 from segred._frameworks.tape import Tape, zeros_like
 from segred._frameworks.traced import Traced
+from segred._operands.arguments import require_factor_type
+from segred._operands.arrays import as_array, exported
 from segred._primitives.calls import Operand
 from segred._primitives.pointwise import Map
-from segred._trees import leaves, map_leaves
 
 
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:

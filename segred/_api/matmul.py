@@ -3,19 +3,19 @@
 import sys
 from typing import Any
 
-from segred import _scipy
-from segred._arguments import require_factor_type
-from segred._arrays import as_array, exported, is_on_gpu, require_together
+from segred._api import scipy_matrices
+from segred._api.entry import entry
+from segred._api.matrices import Matrix
+from segred._api.stored import Entries
 from segred._determinism import as_flag
 from segred._dispatch import apply, is_inert, settle
 from segred._dtypes import native
-from segred._entry import entry
-from segred._matrices import Matrix
+from segred._operands.arguments import require_factor_type
+from segred._operands.arrays import as_array, exported, is_on_gpu, require_together
 from segred._primitives import folds
 from segred._primitives.calls import Operand
 from segred._primitives.pointwise import Map
 from segred._primitives.sums import Reduce
-from segred._stored import Entries
 
 
 @entry
@@ -83,7 +83,7 @@ def _entries(a: Any, validate: bool) -> Entries:
     if isinstance(a, Matrix):
         return a._entries()
     if any(module and module.issparse(a) for module in map(sys.modules.get, ("scipy.sparse", "cupyx.scipy.sparse"))):
-        return _scipy.entries_of(a, validate)
+        return scipy_matrices.entries_of(a, validate)
     if str(getattr(a, "layout", "")).startswith("torch.sparse"):
         from segred._frameworks.torch_sparse import entries_of
 

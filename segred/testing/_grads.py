@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from segred._arguments import as_count
-from segred._arrays import as_array, exported, to_numpy
+from segred._api.trees import leaves, map_leaves
+from segred._api.vjp import vjp
 from segred._dispatch import placed_like
 from segred._dtypes import FLOAT64, is_bfloat16, is_integral
-from segred._trees import leaves, map_leaves
-from segred._vjp import vjp
+from segred._operands.arguments import as_count
+from segred._operands.arrays import as_array, exported, to_numpy
 
 _DIRECTIONS = 2
 

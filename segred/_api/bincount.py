@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from segred._arguments import as_count, as_ids, require_rank
-from segred._arrays import as_array, exported
+from segred._api.entry import entry
 from segred._determinism import as_flag
 from segred._dispatch import apply, placed_like, settle
 from segred._dtypes import position_type
-from segred._entry import entry
+from segred._operands.arguments import as_count, as_ids, require_rank
+from segred._operands.arrays import as_array, exported
 from segred._primitives import folds
 from segred._primitives.index import Index
 from segred._primitives.sums import Reduce

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from segred._devices import download, on_host
 from segred._dtypes import DType, is_supported
-from segred._engine import Array
-from segred._library import Foreign, Library
+from segred._engine.records import Array
+from segred._operands.devices import download, on_host
+from segred._operands.library import Foreign, Library
 
 # Only a library that the user has imported can have made an array.
 _ADAPTERS = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
