@@ -90,7 +90,9 @@ class Reduction(Case):
     @property
     def floor(self) -> int:
         integers = self.segments if self.grouped and self.spread == "sorted" else self.rows
-        return (self.rows + self.segments) * self.width * self.inputs()[0].itemsize + 4 * integers
+        return (self.rows + self.segments) * self.width * np.dtype(
+            getattr(ml_dtypes, self.dtype, self.dtype)
+        ).itemsize + 4 * integers
 
 
 @dataclass(frozen=True, repr=False)

@@ -82,6 +82,7 @@ def _tracked_rows(results: list[Result], run: Run) -> Iterator[dict[str, str]]:
 _ROWS = {
     "Variations": _variation_rows,
     "ExactSums": _variation_rows,
+    "OutOfCore": _variation_rows,
     "TinyCalls": _tiny_rows,
     "Memory": _tracked_rows,
     "FirstCall": _tracked_rows,

@@ -23,7 +23,7 @@ from .cases import Case
 from .clocks import CLOCKS, copy_bandwidth
 from .peers import OURS
 
-_LIBRARIES = re.compile(r"segred|numba.*|numpy.*|scipy|torch|jax|tensorflow.*|cupy.*")
+_LIBRARIES = re.compile(r"segred|numba.*|numpy.*|scipy|torch|jax|tensorflow.*|cupy.*|dask|flox")
 _COPIED_BYTES = 1 << 29
 _HOPELESS = 4  # a peer this many times slower than the best one needs no exact figure
 _TINY_BATCH = 200
@@ -88,6 +88,7 @@ def _jobs(settings: Settings) -> Iterator[tuple[Any, Case]]:
 def _measure(suite: Any, named: Case, settings: Settings) -> Iterator[dict[str, Any]]:
     is_tiny = suite is suites.TinyCalls
     device, case = settings.device, named if is_tiny else named.scaled(settings.scale)
+    settings = settings._replace(rounds=getattr(suite, "rounds", settings.rounds))
     entrants, failures = {}, {}
     for name in suite.params[2]:
         try:

@@ -10,7 +10,7 @@ import tracemalloc
 from pathlib import Path
 from typing import Any, ClassVar
 
-from . import catalogue, front_ends, peers
+from . import catalogue, front_ends, out_of_core, peers
 from .cases import Case
 from .clocks import CLOCKS
 from .peers import OURS, PEERS
@@ -69,6 +69,15 @@ class ExactSums(_Race):
 
     def setup(self, device: str, case: Any, contestant: str) -> None:
         super().setup(device, dataclasses.replace(case, exact=contestant == "exact"), OURS)
+
+
+class OutOfCore(_Race):
+    params: ClassVar = [["cpu"], out_of_core.CASES, list(out_of_core.NAMES)]
+    rounds, timeout = 1, 1200
+
+    def setup(self, device: str, case: Any, contestant: str) -> None:
+        self.call, self.clock = out_of_core.prepare(case, contestant), CLOCKS[device]()
+        out_of_core.prepare(dataclasses.replace(case, rows=case.rows // 16), contestant)()
 
 
 class TinyCalls(_Race):

@@ -41,7 +41,7 @@ def settle(deterministic: bool | None, arrays: Sequence[Operand], kind: str = OT
 def apply_all(call: Call) -> list[Operand]:
     arrays = arrays_of(call)
     if leader := leading(arrays):
-        return [as_any_array(each, "a result") for each in leader.library.apply(call)]
+        return [as_any_array(each, "a result", lazy=True) for each in leader.library.apply(call)]
     return list(run(viewed(call) if any(isinstance(each, Foreign) for each in arrays) else call))
 
 

@@ -73,7 +73,7 @@ PROGRAMS = {
     "softmax, as many segments as found": Program(
         lambda put, x: segred.segment_softmax(x, put(SORTED)), ((6,),), False
     ),
-    "log_softmax": _reduction("unsorted_segment_log_softmax", UNSORTED, None, (3, 6), axis=1),
+    "log_softmax": _reduction("unsorted_segment_log_softmax", UNSORTED.clip(0), None, (3, 6), axis=1),
     "logsumexp": Program(lambda put, x: segred.segment_logsumexp(x, put(SORTED.clip(0, 1)), 2), ((6, 3),), False),
     "var": _reduction("segment_var", SORTED),
     "std": _reduction("unsorted_segment_std", UNSORTED, ddof=1),

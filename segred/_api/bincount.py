@@ -45,11 +45,11 @@ def bincount(
     >>> segred.bincount([2, 0, 2], [1.0, 2.0, 4.0], length=2)
     array([2., 0.])
     """
-    x, minlength = as_ids(x, "x"), as_count(minlength, "minlength")
+    x, minlength = as_ids(x, "x", lazy=True), as_count(minlength, "minlength")
     length = None if length is None else as_count(length, "length")
     require_rank(x, "x", 1)
     if weights is not None:
-        weights = as_array(weights, "weights")
+        weights = as_array(weights, "weights", lazy=True)
         if weights.shape != x.shape:
             raise ValueError(f"weights has shape {weights.shape}, but x has shape {x.shape}")
         # Plain weights go with `x`, and others lead as data does.

@@ -48,10 +48,11 @@ def reduce_segments(
         if out is not None:
             settle(deterministic, (), SEGMENTS)  # only to refuse a bad setting
             return out
-    data = as_array(data, "data")
+    lazy = family is not SPARSE
+    data = as_array(data, "data", lazy=lazy)
     dtype, fill = folds.default_result(operation, native(data.dtype), is_sorted)
     fill = fill if fill_value is None else arguments.fill_bits(fill_value, dtype, "fill_value")
-    by, rows = _index(family, operation, segment_ids, num_segments, validate), None
+    by, rows = _index(family, operation, segment_ids, num_segments, validate, lazy), None
     if family is SPARSE:
         indices = arguments.as_indices(indices, data.shape, by.shape)
         rows, terms_shape = (
@@ -61,7 +62,7 @@ def reduce_segments(
     else:
         axis, terms_shape = arguments.as_ids_axis(axis, data.shape, by.shape), data.shape
     if weights is not None:
-        weights = arguments.as_weights(weights, data.dtype, terms_shape, axis, by.shape)
+        weights = arguments.as_weights(weights, data.dtype, terms_shape, axis, by.shape, lazy)
 
     operands = {"data": data, "weights": weights, "segment_ids": by.given, "indices": indices}
     require_together(operands)
@@ -91,9 +92,11 @@ def segment_statistic(
     return exported(apply(Statistic(operation, data, by, axis, dtype, setting, ddof)))
 
 
-def _index(family: Family, operation: str, segment_ids: Any, num_segments: int | None, validate: bool) -> Index:
+def _index(
+    family: Family, operation: str, segment_ids: Any, num_segments: int | None, validate: bool, lazy: bool = False
+) -> Index:
     rule = {"may_drop": not family.is_sorted, "ascending": family.is_sorted, "advice": family.advice.format(operation)}
-    by = index_of(segment_ids, "segment_ids", arguments.as_segment_count(num_segments), validate, **rule)
+    by = index_of(segment_ids, "segment_ids", arguments.as_segment_count(num_segments), validate, lazy, **rule)
     if family.is_sorted and len(by.shape) != 1:
         raise ValueError(f"segment_ids must be 1-D for {family.prefix}{operation}, not of shape {by.shape}")
     return by

@@ -97,10 +97,10 @@ def group_ids(segment_ids: Any, num_segments: int | None, validate: bool) -> tup
     return tuple(map(exported, apply_all(Group(by, may_skip_order=may_keep(by.ids)))))
 
 
-def index_of(value: Any, name: str, bound: int | None, validate: bool, **rule: Any) -> Index:
+def index_of(value: Any, name: str, bound: int | None, validate: bool, lazy: bool = False, **rule: Any) -> Index:
     """Take in ids that should obey a rule, or a `Segments`."""
     if not isinstance(value, Segments):
-        ids = as_ids(value, name)
+        ids = as_ids(value, name, lazy)
         return Index(name, ids.shape, bound, ids, validate=validate, **rule)
     if bound is not None and bound != value.num_segments:
         raise ValueError(f"num_segments is {bound}, but {name} is a Segments of {value.num_segments}")

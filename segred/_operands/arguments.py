@@ -10,12 +10,12 @@ import numpy as np
 from segred._dtypes import FLOAT64, INT64, LARGEST_INT, DType, finite_range, is_integral, unsigned
 from segred._engine.backend import Backend
 from segred._engine.records import Array, Shape
-from segred._operands.arrays import as_any_array, as_array, describe, natively
+from segred._operands.arrays import as_any_array, as_array, describe, natively, require_computed
 from segred._operands.devices import download
 
 
-def as_ids(value: Any, name: str) -> Array:
-    array = as_any_array(value, name, if_empty=INT64)
+def as_ids(value: Any, name: str, lazy: bool = False) -> Array:
+    array = as_any_array(value, name, INT64, lazy)
     if array.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers of up to 64 bits, not {describe(value, array)}")
     return array
@@ -36,6 +36,7 @@ def _is_symbolic(value: Any) -> bool:
 def as_integer(value: Any, name: str) -> int:
     if type(value) is int or _is_symbolic(value):
         return value
+    require_computed(value, name)
     try:
         if not isinstance(value, bool):
             return operator.index(value)
@@ -96,9 +97,9 @@ def as_indices(value: Any, data_shape: Shape, ids_shape: Shape) -> Array:
     return indices
 
 
-def as_weights(value: Any, data_type: DType, terms_shape: Shape, axis: int, ids_shape: Shape) -> Array:
+def as_weights(value: Any, data_type: DType, terms_shape: Shape, axis: int, ids_shape: Shape, lazy: bool) -> Array:
     """Return the weights with axes of length 1 added, so that they line up with the terms and cover the ids' axes."""
-    weights = as_array(value, "weights", if_empty=INT64)
+    weights = as_array(value, "weights", INT64, lazy)
     require_factor_type("weights", weights.dtype, "data", data_type)
     # The rank alone decides what they line up with, so lengths that happen to be equal cannot change their meaning.
     rank = len(weights.shape)

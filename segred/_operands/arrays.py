@@ -18,31 +18,37 @@ from segred._operands.devices import download, on_host
 from segred._operands.library import Foreign, Library
 
 # Only a library that the user has imported can have made an array.
-_ADAPTERS = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
+_ADAPTERS = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray", "dask.array": "Array"}
 _MOST_AXES = 64  # NumPy's limit
 
 
 def library_of(value: Any) -> Library | None:
     for module, kind in _ADAPTERS.items():
         if isinstance(value, getattr(sys.modules.get(module), kind, ())):
-            library: Library = importlib.import_module(f"segred._frameworks.{module}_library").LIBRARY
+            library: Library = importlib.import_module(f"segred._frameworks.{module.split('.')[0]}_library").LIBRARY
             return library
     return getattr(value, "_segred_library", None)
 
 
-def as_array(value: Any, name: str, if_empty: DType | None = None) -> Array:
+def as_array(value: Any, name: str, if_empty: DType | None = None, lazy: bool = False) -> Array:
     """Like `as_any_array`, for numbers."""
-    array = as_any_array(value, name, if_empty)
+    array = as_any_array(value, name, if_empty, lazy)
     if not is_supported(array.dtype):
         raise TypeError(f"{name} must hold bools, integers, floats or complex numbers, not {describe(value, array)}")
     return array
 
 
-def as_any_array(value: Any, name: str, if_empty: DType | None = None) -> Array:
-    """Return an ndarray, a device array or a `Foreign`, without a copy. An empty list has the type `if_empty`."""
+def as_any_array(value: Any, name: str, if_empty: DType | None = None, lazy: bool = False) -> Array:
+    """Return an ndarray, a device array or a `Foreign`, without a copy.
+
+    An empty list has the type `if_empty`. A Dask array is refused unless it may be `lazy`.
+    """
     if type(value) is np.ndarray:
         return value
-    if library := library_of(value):
+    library = library_of(value)
+    if not (lazy and library):
+        require_computed(value, name)
+    if library:
         library.require_usable(value, name)
         return Foreign(value, library)
     if hasattr(value, "__cuda_array_interface__"):
@@ -57,6 +63,15 @@ def as_any_array(value: Any, name: str, if_empty: DType | None = None) -> Array:
     if if_empty is not None and not array.size and isinstance(value, list | tuple | range):
         return array.astype(if_empty)
     return array
+
+
+def require_computed(value: Any, name: str) -> None:
+    """Refuse a Dask collection, which a conversion would compute in silence."""
+    if not isinstance(value, type) and hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None:
+        raise TypeError(
+            f"{name} is a lazy Dask collection; call its compute(). Only the data, ids and weights of segment sums, "
+            "means, sqrt_n, products, minima, maxima and bincount may be Dask arrays"
+        )
 
 
 def describe(value: Any, array: Array) -> str:
@@ -74,6 +89,7 @@ def _require_nothing_lost(value: Any, name: str) -> None:
             raise TypeError(f"{name} is a masked array, whose mask would be lost; use its filled() method")
         if any(not issubclass(kind, Number | np.generic | np.ndarray | list | tuple) for kind in kinds):
             for item in items:
+                require_computed(item, name)
                 if (library := library_of(item)) and not library.is_inert(item):
                     raise TypeError(f"{name} is a list of arrays that are traced or need gradients; use segred.stack")
         if not any(issubclass(kind, list | tuple) for kind in kinds):

@@ -72,8 +72,12 @@ class Resolved:
         name, (_, _, bound, may_drop, _, may_exceed) = self.index.name, self.rule
 
         def read(flat: int) -> tuple[str, int]:
-            position = tuple(map(int, np.unravel_index(flat, self.index.given.shape)))
-            return name + (str(list(position)) if position else ""), self._backend.element(self.index.given, position)
+            given = self.index.given
+            start, shape = self.index.origin or (0, given.shape)
+            position, place = (
+                tuple(map(int, np.unravel_index(*at))) for at in ((start + flat, shape), (flat, given.shape))
+            )
+            return name + (str(list(position)) if position else ""), self._backend.element(given, place)
 
         where, value = read(flat_position)
         if value >= bound and not may_exceed:

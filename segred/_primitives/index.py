@@ -30,6 +30,7 @@ class Index(NamedTuple):
     advice: str = ""  # for ids that should be ascending and are not
     least: int = 0
     bound_name: str = "num_segments"
+    origin: tuple[int, Shape] | None = None  # of flat ids that are a chunk: where they start, and the shape of all
 
     @property
     def size(self) -> int:
@@ -61,6 +62,6 @@ class Index(NamedTuple):
     def known_bound(self) -> int:
         if self.bound is None:
             raise ValueError(
-                f"{self.bound_name} must be given when {self.name} is traced, since the result's shape depends on it"
+                f"{self.bound_name} must be given when {self.name} is traced or lazy: the result's shape depends on it"
             )
         return self.bound

@@ -1,0 +1,51 @@
+"""Dask arrays in, and lazy ones out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from segred._dask.graph import lazy_reduction
+from segred._dispatch import apply, with_known_bound
+from segred._engine.records import Array
+from segred._operands.arrays import natively
+from segred._operands.devices import on_host
+from segred._operands.library import Library
+from segred._primitives.structure import Members
+
+
+class _Dask(Library):
+    level = 2**62  # it sees a call first, to refuse an operand that another library tracks
+
+    def require_usable(self, raw: da.Array, name: str) -> None:
+        if type(raw._meta) is not np.ndarray:
+            raise TypeError(f"{name} must have chunks that are NumPy arrays, not {type(raw._meta).__name__}")
+        if np.isnan(raw.size):
+            raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes() first")
+
+    def is_on_gpu(self, raw: da.Array) -> bool:
+        return False
+
+    def is_inert(self, raw: da.Array) -> bool:
+        return False
+
+    def placed_like(self, array: Array, like: da.Array) -> Any:
+        return array
+
+    def apply(self, call: Any) -> Sequence[da.Array]:
+        def plain(array: Array, name: str) -> Any:
+            if array is None or self.wraps(array):
+                return array and array.raw
+            if not on_host(array := natively(array, name)):
+                raise ValueError(f"{name} is on a GPU, and so cannot go with a Dask array")
+            return array
+
+        by = with_known_bound(call).by
+        ids = plain(apply(Members(by)) if by.ids is None else by.ids, by.name)
+        by = by._replace(bound=by.known_bound, ids=None, offsets=None, order=None)
+        data, weights = plain(call.data, "data"), plain(call.weights, "weights")
+        return [lazy_reduction(call._replace(by=by), data, weights, ids)]
+
+
+LIBRARY = _Dask()
