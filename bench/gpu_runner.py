@@ -1,4 +1,4 @@
-"""Runs the CUDA tests and then the GPU benchmark within a time limit, and leaves the log of each in one folder."""
+"""Runs segred's own check, the CUDA tests and the GPU benchmark within a time limit, and keeps their logs."""
 
 import argparse
 import os
@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-_TESTS_SHARE = 0.5
+_CHECK_SHARE, _TESTS_SHARE = 0.4, 0.55  # of the limit, by when each must have ended
 _LAST_CASE = 40  # seconds, for the case in hand and the report
 # Each process would otherwise take most of the GPU for JAX.
 _ENVIRONMENT = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -37,6 +37,7 @@ def main() -> int:
         print(f"{name}: {({0: 'passed', 124: 'ran out of time'}).get(status, 'failed')}; see {log.name}", flush=True)
         return not status
 
+    matched = step("segred", arguments.limit * _CHECK_SHARE, "segred", "--require-cuda")
     tested = step(
         "tests", arguments.limit * _TESTS_SHARE, "pytest", "-n", "auto", "--require-cuda", "-k", arguments.tests
     )
@@ -44,7 +45,7 @@ def main() -> int:
     measured = step(
         "bench", arguments.limit, "bench", "--device", "cuda", "--output", str(output), "--seconds", seconds, *others
     )
-    return int(not (tested and measured))
+    return int(not (matched and tested and measured))
 
 
 if __name__ == "__main__":

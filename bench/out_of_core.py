@@ -14,7 +14,7 @@ from .cases import Reduction
 _WORKERS, _WORKER_BYTES, _CHUNK_BYTES = 2, 10**9, 32 * 10**6
 CASES = [
     Reduction(4 * _WORKERS * _WORKER_BYTES // (4 * 64), 64, segments, spread)
-    for segments, spread in ((1000, "uniform"), (100_000, "Zipf"))
+    for segments, spread in ((1000, "uniform"), (10_000, "Zipf"))
 ]
 NAMES = "deterministic", "exact", "nondeterministic", "flox"
 
@@ -23,7 +23,7 @@ NAMES = "deterministic", "exact", "nondeterministic", "flox"
 def _client() -> Any:
     from distributed import Client
 
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": "error"}
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": "ERROR"}
     return Client(n_workers=_WORKERS, threads_per_worker=1, memory_limit=_WORKER_BYTES, set_as_default=False, **options)
 
 

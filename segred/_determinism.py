@@ -12,6 +12,10 @@ import numpy as np
 # One variable reaches only the functions with "segment" in their name.
 SEGMENTS, OTHERS = "segments", "others"
 EXACT = "exact"  # a setting that is deterministic, and has sums rounded only once
+_TURNED_ON_BY = {
+    SEGMENTS: ("TF_DETERMINISTIC_OPS", "TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS"),
+    OTHERS: ("TF_DETERMINISTIC_OPS",),
+}
 
 _mode: ContextVar[bool | None] = ContextVar("segred.deterministic_mode", default=None)
 _WORDS = {"1": True, "true": True, "0": False, "false": False, "": None}
@@ -62,14 +66,18 @@ def resolve_setting(setting: Any, by_library: bool = False) -> Any:
     """Return a flag as a bool, `EXACT` as it is, and for `SEGMENTS` or `OTHERS` the default of such functions."""
     if is_exact(setting):
         return setting
-    if not isinstance(setting, str):
-        return bool(setting)
-    if (flag := _mode.get()) is not None or (flag := _variable("SEGRED_DETERMINISTIC")) is not None:
-        return flag
-    by_variable = _variable("TF_DETERMINISTIC_OPS")
-    return bool(
-        by_variable or (setting == SEGMENTS and _variable("TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS")) or by_library
-    )
+    return default_with_source(setting, by_library)[0] if isinstance(setting, str) else bool(setting)
+
+
+def default_with_source(kind: str, by_library: bool = False) -> tuple[bool, str]:
+    if (flag := _mode.get()) is not None:
+        return flag, "deterministic_mode"
+    if (flag := _variable("SEGRED_DETERMINISTIC")) is not None:
+        return flag, "SEGRED_DETERMINISTIC"
+    for name in _TURNED_ON_BY[kind]:
+        if _variable(name):
+            return True, name
+    return by_library, "the array's library" if by_library else "the default (SEGRED_DETERMINISTIC=1 turns it on)"
 
 
 def _variable(name: str) -> bool | None:

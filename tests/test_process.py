@@ -1,23 +1,17 @@
 """Life in a real process: imports, the disk cache, threads, fork and shutdown."""
 
-import doctest
-import operator
 import os
 import platform
 import signal
-import subprocess
 import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import numpy as np
 import pytest
 from oracle import assert_same_bits, reduce, wild
+from processes import python
 
 import segred
 
-ROOT = Path(__file__).parents[1]
 LARGE_CALL = """
 import numpy as np, segred
 data, ids = np.random.default_rng(0).standard_normal((50_000, 64), np.float32), np.arange(50_000) % 999
@@ -26,21 +20,14 @@ first = call()
 """
 
 
-def python(*parts, **variables):
-    code, environment = "\n".join(map(textwrap.dedent, parts)), os.environ | {"SEGRED_NUM_THREADS": "3"} | variables
-    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 def test_importing_compiles_nothing_and_loads_no_gpu_stack():
     assert python("""
         import sys
         from numba.core import event
         with event.install_recorder("numba:compile") as compiled:
             import segred
-        heavy = {"numba.cuda", "numba_cuda", "cuda.bindings", "torch", "jax", "cupy", "ml_dtypes"} & set(sys.modules)
-        print(len(compiled.buffer), heavy)
+        heavy = {"numba.cuda", "numba_cuda", "cuda.bindings", "torch", "jax", "cupy", "dask", "ml_dtypes"}
+        print(len(compiled.buffer), heavy & set(sys.modules))
     """).split() == ["0", "set()"]
 
 
@@ -150,44 +137,6 @@ def test_a_thread_that_flushes_subnormals_gets_the_same_bits():
         libm.fesetenv(environment)
         print(segred.segment_sum(tiny, [0, 0]).view(np.uint32)[0], (tiny + tiny).view(np.uint32)[0])
     """).split() == ["3", "0"]
-
-
-def test_the_demo_prints_one_hash():
-    printed = python(
-        f"import runpy; runpy.run_path({str(ROOT / 'examples/embedding_gradient.py')!r}, run_name='__main__')"
-    )
-    hashes = [line.split()[-1] for line in printed.splitlines() if line.startswith("  CPU")]
-    assert len(hashes) > 2
-    assert len(set(hashes)) == 1
-
-
-@pytest.mark.parametrize("name", [*sorted(set(segred.__all__) - {"cuda", "testing"}), "testing.check_grads"])
-def test_docstring_examples(name):
-    runner = doctest.DocTestRunner()
-    for test in doctest.DocTestFinder().find(
-        operator.attrgetter(name)(segred), name, False, {"np": np, "segred": segred}
-    ):
-        runner.run(test)
-    assert runner.tries
-    assert not runner.failures
-
-
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("api", "statistics", "sparse", "crop", "gradients", "frameworks"))],
-)
-def test_manual_examples(page):
-    failed, tried = doctest.testfile(str(ROOT / page), module_relative=False, globs={"np": np, "segred": segred})
-    assert tried
-    assert not failed
-
-
-def test_the_graph_network_trains_to_one_hash():
-    printed = python(f"import runpy; runpy.run_path({str(ROOT / 'examples/graph_network.py')!r}, run_name='__main__')")
-    runs = [line.split() for line in printed.splitlines() if "hash" in line]
-    assert len(runs) == 4
-    assert len({words[-1] for words in runs}) == 1
-    assert float(runs[0][runs[0].index("accuracy") + 1].rstrip(",")) > 0.9
 
 
 def test_no_framework_is_imported_for_numpy_input():

@@ -64,7 +64,9 @@ class Center(NamedTuple):
     transposed: bool
     masks: bool  # whether a segment whose shares are all 0 gives 0, as a dropped term does
 
-    is_per_term = property(lambda self: True)
+    @property
+    def is_per_term(self) -> bool:
+        return True
 
     def specs(self) -> list[Spec]:
         return [Spec(self.x.shape, self.dtype)]

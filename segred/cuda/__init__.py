@@ -6,7 +6,12 @@ __all__ = ["is_available", "to_device"]
 
 
 def is_available() -> bool:
-    """Tell whether operations can run on a CUDA device. If not, `to_device` raises an error that says why."""
+    """Tell whether operations can run on a CUDA device. If not, `to_device` raises an error that says why.
+
+    >>> put = segred.cuda.to_device if segred.cuda.is_available() else np.asarray
+    >>> segred.to_numpy(segred.segment_sum(put([1.0, 2.0]), [0, 0]))
+    array([3.])
+    """
     try:
         from segred.cuda._device import device_holding
 

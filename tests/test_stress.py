@@ -1,0 +1,104 @@
+"""Random shapes, layouts, types and hostile ids, and a process that is short of memory or time."""
+
+import signal
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from layouts import LAYOUTS, placed
+from oracle import assert_same_bits, wild
+from processes import python
+
+import segred
+
+CALLS = [(name, {}) for name in ("sum", "max", "softmax", "argmin", "var")] + [("mean", {"exact": True})]
+# Data, its width, and ids. Each further combination is several more kernels to compile.
+TYPES = [(np.float32, 1, np.int8), (np.float32, 1, np.int32), (np.float16, 8, np.uint64), (np.float16, 0, np.int64)]
+
+
+@settings(max_examples=100)
+@given(
+    call=st.sampled_from(CALLS),
+    types=st.sampled_from(TYPES),
+    shape=st.tuples(st.sampled_from([1, 1, 2, 0]), st.sampled_from([1, 9, 257, 600, 0])),
+    layouts=st.tuples(*[st.sampled_from(list(LAYOUTS))] * 2),
+    segments=st.sampled_from([3, 1, 100, 0]),
+    seed=st.integers(0, 2**32),
+)
+def test_untidy_input_gives_what_its_tidy_form_does(device, call, types, shape, layouts, segments, seed):
+    (operation, options), (dtype, width, id_type) = call, types
+    rng, limits = np.random.default_rng(seed), np.iinfo(id_type)
+    hostile = np.array([limits.min, limits.max, limits.max // 2 + 1, segments], id_type)
+    ids = np.where(rng.random(shape[1]) < 0.1, rng.choice(hostile, shape[1]), rng.integers(0, 3, shape[1], id_type))
+    data, is_kept = wild(rng, (*shape, width), dtype), (ids >= 0) & (ids < segments)
+    tidy_ids, options = np.where(is_kept, ids.astype(f"i{max(4, ids.itemsize)}"), -1), options | {"axis": 1}
+    want = getattr(segred, f"unsorted_segment_{operation}")(data, tidy_ids, segments, **options)
+
+    arguments = (
+        *(placed(device, LAYOUTS[name](each)) for name, each in zip(layouts, (data, ids), strict=True)),
+        segments,
+    )
+    assert_same_bits(device.call(f"unsorted_segment_{operation}", *arguments, validate=False, **options), want)
+    if (ids >= segments).any():
+        with pytest.raises(IndexError, match=rf"segment_ids\[{np.argmax(ids >= segments)}\]"):
+            device.call(f"unsorted_segment_{operation}", *arguments, **options)
+    # These values are unspecified, but no access may stray.
+    assert device.call(f"segment_{operation}", *arguments, validate=False, **options).shape == want.shape
+
+
+def test_first_calls_from_many_threads_at_once(tmp_path):
+    code = """
+        import numpy as np, segred
+        from concurrent.futures import ThreadPoolExecutor
+        data, ids = np.random.default_rng(0).standard_normal(300_000), np.arange(300_000) % 99
+        calls = [lambda: segred.unsorted_segment_sum(data, ids, exact=True), lambda: segred.bincount(ids, data)] * 4
+        with ThreadPoolExecutor(8) as pool:
+            print(list(pool.map(lambda call: call().tobytes(), calls)) == [call().tobytes() for call in calls])
+    """
+    assert python(code, NUMBA_CACHE_DIR=str(tmp_path)).split() == ["True"]
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
+def test_an_interrupt_stops_a_long_call_part_way():
+    assert python("""
+        import signal, numpy as np, segred
+        from segred.cpu import _threads
+        def call(rows):
+            data = np.broadcast_to(np.ones(1024, np.float32), (rows, 1024))
+            return segred.segment_sum(data, segred.Segments.from_offsets([0, rows]))[0, 0]
+        call(9)
+        run, shares = _threads.run, []
+        def watched(kernel, *arguments):
+            return run(lambda task, of, *rest: shares.append(task / of) or kernel(task, of, *rest), *arguments)
+        _threads.run = watched
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            call(2**28)
+        except KeyboardInterrupt:
+            print(max(shares, default=0) < 0.5, int(call(2**20)))
+    """).split() == ["True", str(2**20)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_memory_cap_gives_an_error_and_the_process_lives_on():
+    assert python("""
+        import resource, numpy as np, segred
+        data, ids = np.ones((100_000, 8)), np.arange(100_000) % 7
+        calls = [
+            lambda n: segred.unsorted_segment_sum(data, ids, n),
+            lambda n: segred.unsorted_segment_sum(data, ids, n, exact=True),
+            lambda n: segred.unsorted_segment_softmax(data, ids, n),
+        ]
+        before = [call(7).tobytes() for call in calls]
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**28, -1))
+        for call in calls:
+            try:
+                call(10**7)
+            except MemoryError:
+                print("MemoryError")
+        print([call(7).tobytes() for call in calls] == before)
+    """).split() == ["MemoryError"] * 3 + ["True"]
