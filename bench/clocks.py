@@ -1,4 +1,4 @@
-"""How a call is timed on each device, and what that device is."""
+"""How a call is timed and weighed on each device, and what that device is."""
 
 import functools
 import os
@@ -6,6 +6,7 @@ import platform
 import re
 import statistics
 import time
+import tracemalloc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -78,3 +79,11 @@ def copy_bandwidth(device: str, size: int) -> float:
     clock = CLOCKS[device]()
     copy = clock.copier(size)
     return 2 * size / statistics.median(clock.time(copy) for _ in range(7))
+
+
+def peak_bytes(call: Callable[[], Any]) -> tuple[int, Any]:
+    """Return also the call's result. Kernels allocate nothing themselves, and NumPy reports every array."""
+    tracemalloc.start()
+    result, peak = call(), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak, result

@@ -9,7 +9,6 @@ import re
 import statistics
 import time
 import traceback
-import tracemalloc
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ import segred
 
 from . import catalogue, peers, suites
 from .cases import Case
-from .clocks import CLOCKS, copy_bandwidth
+from .clocks import CLOCKS, copy_bandwidth, peak_bytes
 from .peers import OURS
 
 _LIBRARIES = re.compile(r"segred|numba.*|numpy.*|scipy|torch|jax|tensorflow.*|cupy.*|dask|flox")
@@ -113,7 +112,8 @@ def _measure(suite: Any, named: Case, settings: Settings) -> Iterator[dict[str, 
             calls = {name: each.call for name, each in entrants.items()}  # the clock does the waiting
             values, unit = _take_turns(calls, settings, _TINY_BATCH if is_tiny else 1, OURS in calls), "seconds"
         elif method.startswith("peakmem_"):
-            values, unit = {name: _peak_bytes(call) for name, call in calls.items()}, "bytes"
+            # asv measures a whole process, which this one shares among all benchmarks.
+            values, unit = {name: peak_bytes(call)[0] for name, call in calls.items()}, "bytes"
         else:
             values, unit = {name: call() for name, call in calls.items()}, getattr(suite, method).unit
         identity = {"suite": suite.__name__, "method": method, "case": repr(named)}
@@ -163,12 +163,3 @@ def _take_turns(
 def _repeat(call: Callable[[], Any], times: int) -> None:
     for _ in range(times):
         call()
-
-
-def _peak_bytes(call: Callable[[], Any]) -> int:
-    """asv measures a whole process, which this one shares among all benchmarks."""
-    tracemalloc.start()
-    call()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak

@@ -6,13 +6,12 @@ import pickle
 import subprocess
 import sys
 import tempfile
-import tracemalloc
 from pathlib import Path
 from typing import Any, ClassVar
 
 from . import catalogue, front_ends, out_of_core, peers
 from .cases import Case
-from .clocks import CLOCKS
+from .clocks import CLOCKS, peak_bytes
 from .peers import OURS, PEERS
 
 DEVICES = list(PEERS)
@@ -97,11 +96,7 @@ class Memory(_Suite):
         self.call()
 
     def track_scratch(self, device: str, case: Case, contestant: str) -> int:
-        """The peak beyond the result. Kernels allocate nothing themselves, and NumPy reports every array."""
-        tracemalloc.start()
-        result = self.call()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        peak, result = peak_bytes(self.call)
         return peak - result.nbytes
 
     track_scratch.unit = "bytes"  # type: ignore[attr-defined]
