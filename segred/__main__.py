@@ -3,7 +3,6 @@
 import argparse
 import importlib.metadata
 import platform
-import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ from segred._determinism import OTHERS, SEGMENTS, default_with_source
 from segred.cpu._threads import thread_count
 from segred.testing._pinned import FAMILIES, inputs
 
-_LIBRARIES = re.compile(r"numpy|numba(.cuda)?|llvmlite|ml.dtypes|scipy|torch|jax|cupy.*|dask")
+_LIBRARIES = "numpy numba numba-cuda llvmlite ml_dtypes scipy torch jax cupy cupy-cuda12x cupy-cuda13x dask"
 
 
 def _describe_settings() -> bool:
@@ -64,9 +63,9 @@ def main() -> int:
     parser.add_argument("--require-cuda", action="store_true", help="fail if no GPU can be used")
     requires_cuda = parser.parse_args().require_cuda
 
-    installed = (each for each in importlib.metadata.distributions() if _LIBRARIES.fullmatch(each.name.lower()))
+    installed = ((name, each) for name in _LIBRARIES.split() for each in importlib.metadata.distributions(name=name))
     print(f"segred {segred.__version__}, Python {platform.python_version()}, {platform.platform()}")
-    print(", ".join(sorted({f"{each.name} {each.version}" for each in installed})))
+    print(", ".join(dict.fromkeys(f"{name} {each.version}" for name, each in installed)))
     is_sound, gpus = _describe_settings(), _gpus()
     if not is_sound or (requires_cuda and not gpus):
         return 1

@@ -62,6 +62,7 @@ PROGRAMS = {
     "sum": _reduction("unsorted_segment_sum", UNSORTED),
     "sum, weights by head": _reduction("unsorted_segment_sum", UNSORTED, (6, 2), (6, 2, 3)),
     "sum, weights shared by panels": _reduction("segment_sum", SORTED, (6,), (2, 6, 3), axis=1),
+    "sum, exact, shared weights": _reduction("segment_sum", SORTED, (6,), (2, 6, 3), axis=1, exact=True),
     "mean": _reduction("segment_mean", SORTED),
     "mean, weighted": _reduction("unsorted_segment_mean", UNSORTED, (6,)),
     "mean, ids of rank 2": _reduction("unsorted_segment_mean", UNSORTED.reshape(2, 3), (2,), (2, 3, 3)),

@@ -82,6 +82,14 @@ def test_a_difference_is_described(first, later, message):
         check_deterministic(next, iter([first, first, later]))
 
 
+def test_sparse_results_are_compared():
+    torch, sparse = pytest.importorskip("torch"), pytest.importorskip("scipy.sparse")
+    for make in (sparse.csr_array, lambda values: torch.tensor(values).to_sparse(1)):
+        check_deterministic(make, [[0.0, 1.0]])
+        with pytest.raises(AssertionError, match=r"result\.(data|values): 1 of"):
+            check_deterministic(next, map(make, ([[0.0, 1.0]], [[0.0, 2.0]])))
+
+
 def test_a_reused_buffer_hides_no_difference():
     buffer, runs = np.zeros(1), itertools.count()
     with pytest.raises(AssertionError, match="run 2"):
@@ -153,7 +161,9 @@ def report(monkeypatch, capsys):
     return run
 
 
-def test_the_report(device, report, monkeypatch):
+def test_the_report(device, report, monkeypatch, tmp_path):
+    (tmp_path / "half_removed-1.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS", "1")
     status, text = report()
     assert status == 0, text

@@ -174,10 +174,16 @@ def test_the_graph_is_far_from_square_and_the_result_is_chunked():
 
 
 @MODES
-@pytest.mark.parametrize(("used", "segments"), [(1, 1), (20_000, 10**6)], ids=["hot", "crowded into one block"])
-def test_no_task_holds_much_of_the_input(rng, mode, used, segments):
-    data, ids, sizes = wild(rng, (128_000, 16)), rng.integers(0, used, 128_000), []
-    result = segred.unsorted_segment_sum(da.from_array(data, (2000, 16)), ids, segments, **{mode: True})
+@pytest.mark.parametrize(
+    ("shape", "used", "segments"),
+    [((128_000, 16), 1, 1), ((128_000, 16), 20_000, 10**5), ((250, 1024), 1, 1)],
+    ids=["hot", "crowded into few blocks", "few wide rows"],
+)
+def test_no_task_holds_much_of_the_input(rng, mode, shape, used, segments):
+    data, ids, sizes = wild(rng, shape), rng.integers(0, used, shape[0]), []
+    with dask.config.set({"array.chunk-size": "512 KiB"}):
+        lazy = da.from_array(data, (shape[0] // 50, -1))
+        result = segred.unsorted_segment_sum(lazy, ids, segments, **{mode: True})
 
     def size(value):
         return sum(map(size, value)) if isinstance(value, list | tuple) else getattr(value, "nbytes", 0)
@@ -188,6 +194,7 @@ def test_no_task_holds_much_of_the_input(rng, mode, used, segments):
     with dask.callbacks.Callback(posttask=record):
         dask.get(dict(result.dask), result.__dask_keys__())
     assert 0 < max(sizes) < data.nbytes / 4
+    assert_same_bits(result.compute(), segred.unsorted_segment_sum(data, ids, segments, **{mode: True}))
 
 
 @pytest.fixture(scope="module")

@@ -128,6 +128,21 @@ def test_gradients_that_sum_are_exact(device, rng, dtype):
     assert_same_bits(for_weights, true_sums(products, np.zeros(12), 1, dtype)[0])
 
 
+@pytest.mark.parametrize(
+    ("data", "want"),
+    [
+        (np.float32([[[1e30, 1]], [[-1e30, 0]]]), 1),
+        (np.float64([[[2**24, 1, 2.0**-100]]]), 2**24 + 2),
+        (np.float64([[[1e300, 2**24, 1e200]], [[1, -1e300, 2.0**-100]], [[-1e200, 0, 0]]]), 2**24 + 2),
+    ],
+)
+def test_a_shared_or_narrower_weights_gradient_is_rounded_once(device, data, want):
+    out, pullback = segred.vjp(
+        lambda w: segred.segment_sum(device.put(data), [0], axis=1, weights=w, exact=True), device.put(np.float32([1]))
+    )
+    assert_same_bits(device.take(pullback(np.ones(out.shape, out.dtype))[0]), np.float32([want]))
+
+
 def test_bad_ids_and_a_bad_flag(device):
     data = np.float32([2**24, 1, 2.0**-100, 5])
     with pytest.raises(IndexError, match=r"segment_ids\[3\] is 7"):

@@ -118,7 +118,7 @@ def test_std_has_no_gradient_without_spread(device, ddof):
 @pytest.mark.parametrize("operation", ["softmax", "log_softmax", "logsumexp"])
 def test_dropped_and_masked_rows_have_no_gradient(device, operation):
     data, ids = np.float32([-INF, -INF, NAN, 0, 0]), np.int32([0, 0, -1, 1, 1])
-    cotangent = np.float32([1, 4] if operation == "logsumexp" else [1, 2, NAN, 4, 0])
+    cotangent = np.float32([NAN, 4] if operation == "logsumexp" else [INF, 2, NAN, 4, 0])
     want = {"softmax": [1, -1], "log_softmax": [2, -2], "logsumexp": [2, 2]}[operation]
     np.testing.assert_allclose(gradient(device, operation, data, ids, 2, cotangent), [0, 0, 0, *want], rtol=1e-6)
 
@@ -158,6 +158,13 @@ def test_integers(device, dtype, result):
 
 def test_integers_beyond_float64_keep_their_order(device):
     assert device.call("segment_argmax", np.int64([2**62, 2**62 + 1]), np.int32([0, 0])).tolist() == [1]
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_large_integers_keep_their_variance(device, dtype):
+    limits = np.iinfo(dtype)
+    data = np.array([2**60 + 1, 2**60, 2**60 + 2, limits.max, limits.min], dtype)
+    assert device.call("segment_var", data, np.int32([0, 0, 0, 1, 1])).tolist() == [2 / 3, 2.0**126]
 
 
 def test_complex_data_has_a_real_variance_and_no_order(device, rng):

@@ -48,6 +48,34 @@ def test_untidy_input_gives_what_its_tidy_form_does(device, call, types, shape, 
     assert device.call(f"segment_{operation}", *arguments, validate=False, **options).shape == want.shape
 
 
+@settings(max_examples=30)
+@given(
+    rows=st.sampled_from([0, 1, 5]),
+    count=st.sampled_from([0, 1, 40, 600]),
+    layout=st.sampled_from(list(LAYOUTS)),
+    exact=st.booleans(),
+    seed=st.integers(0, 2**32),
+)
+def test_gradients_through_hostile_indices(device, rows, count, layout, exact, seed):
+    rng = np.random.default_rng(seed)
+    indices = rng.choice(np.int64([0, 1, 4, 4, 4, 5, -1, -(2**63), 2**63 - 1]), count)
+    table, weights, ids = wild(rng, (rows, 8)), wild(rng, count), np.sort(rng.integers(0, 2, count))
+
+    def with_gradients(table, weights, indices, validate):
+        options = {"exact": exact, "deterministic": True, "validate": validate}
+        out, pullback = segred.vjp(
+            lambda x, w: segred.sparse_segment_sum(x, indices, ids, 2, weights=w, **options), table, weights
+        )
+        return [segred.to_numpy(each) for each in (out, *pullback(out))]
+
+    # An index out of range selects a row of zeros.
+    tidy = np.where((indices >= 0) & (indices < rows), indices, rows)
+    out, for_table, for_weights = with_gradients(np.pad(table, [(0, 1), (0, 0)]), weights, tidy, True)
+    got = with_gradients(*(placed(device, LAYOUTS[layout](each)) for each in (table, weights, indices)), False)
+    for each, want in zip(got, (out, for_table[:rows], for_weights), strict=True):
+        assert_same_bits(each, want)
+
+
 def test_first_calls_from_many_threads_at_once(tmp_path):
     code = """
         import numpy as np, segred

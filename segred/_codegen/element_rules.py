@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from segred._codegen import rules, transcendental
 from segred._codegen.lanes import Lanes, complex_from, where
-from segred._dtypes import BOOL, UINT8, DType, finite_range, widened
+from segred._dtypes import BOOL, UINT8, DType, finite_range, is_integral, widened
 
 
 def _converted(out: DType, x: Lanes) -> Lanes:
@@ -32,6 +32,15 @@ def _match(out: DType, x: Lanes, extreme: Lanes, position: Lanes) -> Lanes:
     """Return the position of a term that is its segment's extreme, and a larger number for any other."""
     x, extreme, position = x.astype(widened(x.dtype)), extreme.astype(widened(x.dtype)), position.astype(out)
     return where(x.equals(extreme) | x.differs(x), position, position.like(finite_range(out)[1]))
+
+
+def _difference(out: DType, x: Lanes, y: Lanes) -> Lanes:
+    """Subtract in floats; or integers first, which keeps the last digits of large ones."""
+    if not is_integral(x.dtype):
+        return x.astype(out) - y.astype(out)
+    x, y = x.astype(widened(x.dtype)), y.astype(widened(x.dtype))
+    size = where(x < y, y - x, x - y).bits().astype(out)
+    return where(x < y, -size, size)
 
 
 def _squared_distance(x: Lanes, y: Lanes) -> Lanes:
@@ -66,6 +75,7 @@ RULES: dict[str, Callable[..., Lanes]] = {
     "add": _arithmetic(Lanes.__add__),
     "subtract": _arithmetic(Lanes.__sub__),
     "multiply": _arithmetic(Lanes.__mul__),
+    "weigh": _arithmetic(lambda x, share: where(share.equals(0), share, x * share)),  # even if x is not finite
     "divide": _arithmetic(lambda x, y: rules.divide(x.dtype, False, x, y)),
     # The last step of a mean or a sqrt_n: a total, its divisor, and for integers perhaps an estimate.
     "mean": lambda out, *operands: rules.divide(out, False, *operands),
@@ -75,6 +85,7 @@ RULES: dict[str, Callable[..., Lanes]] = {
     "if finite": _arithmetic(lambda x: where(abs(x) < math.inf, x, x.like(0))),
     "exp of difference": _arithmetic(lambda x, y: transcendental.exp(x - y)),
     "subtract log": _arithmetic(lambda x, log: where(log.equals(-math.inf), log, x - log)),
+    "difference": _difference,
     "squared distance": _arithmetic(_squared_distance),
     "var": lambda out, *operands: _variance(*operands).astype(out),
     "std": lambda out, *operands: _variance(*operands).sqrt().astype(out),

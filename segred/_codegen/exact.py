@@ -28,6 +28,11 @@ def to_odd(nearest: Lanes, error: Lanes) -> Lanes:
     return where(((error < 0) | (error > 0)) & (bits & 1).equals(0), neighbour, bits).view(nearest.dtype)
 
 
+def sum_of_two(fold: Fold, a: Lanes, b: Lanes) -> Lanes:
+    """Add float64 values, rounding to odd if the sum will be rounded again."""
+    return to_odd(*two_sum(a, b)) if fold.exact == TO_ODD or component(fold.accumulator) == FLOAT32 else a + b
+
+
 def narrowed(fold: Fold, value: Lanes) -> Lanes:
     """Round float64 values to the type of the accumulator's parts."""
     nearest = value.astype(component(fold.accumulator))
@@ -62,7 +67,9 @@ def rounded(fold: Fold, total: Lanes) -> tuple[Lanes, Lanes]:
     (*first, last), lost = _taken_apart(fold, total)
     # The factors cover the rounding of `lost` itself, and of the two ends.
     margin = where(lost.equals(0), lost, lost * 2 + abs(last) * 2.0**-51)
-    low, high = (narrowed(fold, first[0] + end if first else end) for end in (last - margin, last + margin))
+    low, high = (
+        narrowed(fold, sum_of_two(fold, *first, end) if first else end) for end in (last - margin, last + margin)
+    )
     result, is_sure = high, low.equals(high)
     if not first:  # float32 terms cannot overflow this sum, so one that is not finite is right
         is_finite = abs(last) < math.inf

@@ -96,10 +96,9 @@ class Limbs:
 
     def rounded(self, fold: Fold) -> Lanes:
         """Return the sum in the accumulator's type. This uses up the limbs."""
-        return joined(*(exact.narrowed(fold, part._as_float64()) for part in self._parts())).view(self.dtype)
+        return joined(*(exact.narrowed(fold, part._as_float64(fold)) for part in self._parts())).view(self.dtype)
 
-    def _as_float64(self) -> Lanes:
-        """Round to nearest or, for a float32 to be made from it, to odd."""
+    def _as_float64(self, fold: Fold) -> Lanes:
         zero, digits, loop = self.first.like(0), _DIGITS[self.dtype], self.first.target.loop
         self.carry()
         sign = (self[digits - 1] >> 63) | 1
@@ -110,8 +109,7 @@ class Limbs:
         # Three digits have more bits than a float64, so the lowest can stand for all that are below them.
         high = (self[top] << 16) | (self[top - 1] >> 16)
         low = ((self[top - 1] & 0xFFFF) << 32) | self[top - 2] | where(below > 0, zero + 1, zero)
-        value, error = exact.two_sum((high * sign).astype(FLOAT64) * 2.0**48, (low * sign).astype(FLOAT64))
-        value = exact.to_odd(value, error) if self.dtype == FLOAT32 else value
+        value = exact.sum_of_two(fold, (high * sign).astype(FLOAT64) * 2.0**48, (low * sign).astype(FLOAT64))
         exponent = (top - 2) * 32 + (np.finfo(self.dtype).minexp - np.finfo(self.dtype).nmant)
         for part in (exponent >> 1, exponent - (exponent >> 1)):  # the whole may be out of range
             value *= ((part + 1023) << 52).view(FLOAT64)

@@ -38,13 +38,13 @@ def lazy_reduction(call: Reduce, data: Any, weights: Any, ids: Any) -> da.Array:
     job = tasks.Job(call.reduction, bool(call.deterministic), count, axis)
     token, graph = tokenize(repr((job, call.by, out_chunks)), data, weights, ids), Graph()
     name, groups = f"segment-{call.operation}-{token}", _add_groups(graph, token, call.by, ids)
-    ranked = job.is_ordered and (needs_order(job.reduction.fold) or _divides_by_floats(call))
+    ranked = _keeps_rows(call) and not job.reduction.exact
     earlier = (
         _add_earlier_counts(graph, token, groups, -(-min(bound, count) // rows)) if ranked else [None] * len(groups)
     )
 
     # A segment shrinks to about a run's worth of rows, or to one.
-    parts = -(-min(count, bound * (RUN if ranked or job.reduction.exact else 1)) // rows)
+    parts = -(-min(count, bound * (RUN if _keeps_rows(call) else 1)) // rows)
     merging = Tree(len(groups), max(1, min(parts, bound)))
     sorting = Tree(merging.parts, len(lengths), block_length)
     for others in itertools.product(*(range(len(each)) for i, each in enumerate(chunks) if i != axis)):
@@ -63,9 +63,10 @@ def lazy_reduction(call: Reduce, data: Any, weights: Any, ids: Any) -> da.Array:
     return da.Array(layers, name, out_chunks, meta=np.empty((0,) * len(out_chunks), spec.dtype))
 
 
-def _divides_by_floats(call: Reduce) -> bool:
-    """Even a mean of integers may take sums of floats."""
-    return call.reduction.ending.scaling != UNSCALED and not call.reduction.exact
+def _keeps_rows(call: Reduce) -> bool:
+    """Tell whether a segment's terms may travel unfolded. Even a mean of integers may take sums of floats."""
+    fold, ending, _ = call.reduction
+    return bool(call.deterministic and (fold.exact or needs_order(fold) or ending.scaling != UNSCALED))
 
 
 def _aligned(call: Reduce, data: Any, weights: Any, ids: Any) -> tuple[Any, Any, da.Array]:
@@ -85,6 +86,8 @@ def _aligned(call: Reduce, data: Any, weights: Any, ids: Any) -> tuple[Any, Any,
     chunks: list[Any] = [(count,)] if data is None else list(getattr(data, "chunks", None) or zip(data.shape))
     chunks[axis] = next(lazy, (count,))
     chunks = [tuple(filter(None, each)) or (0,) for each in chunks]
+    if _keeps_rows(call):
+        chunks = _narrowed(chunks, axis, count, call.reduction.fold.accumulator.itemsize)
 
     def chunked(array: Any, chunks: list[Any]) -> Any:
         if array is None:
@@ -95,9 +98,27 @@ def _aligned(call: Reduce, data: Any, weights: Any, ids: Any) -> tuple[Any, Any,
     return chunked(data, chunks), chunked(weights, chunks), chunked(ids, chunks[axis:])
 
 
+def _narrowed(chunks: list[Any], axis: int, count: int, item_bytes: int) -> list[Any]:
+    """Halve the other axes' chunks until the rows that one segment may keep are no larger than a chunk."""
+    others, chunks = [i for i in range(len(chunks)) if i != axis], list(chunks)
+
+    def row_bytes() -> int:
+        return item_bytes * math.prod(max(chunks[i]) for i in others)
+
+    most = max(max(chunks[axis]) * row_bytes(), _chunk_bytes() // 4)
+    while min(count, 2 * RUN) * row_bytes() > most and row_bytes() > item_bytes:
+        widest = max(others, key=lambda i: max(chunks[i]))
+        chunks[widest] = tuple(half for each in chunks[widest] for half in (each - each // 2, each // 2) if half)
+    return chunks
+
+
+def _chunk_bytes() -> int:
+    return parse_bytes(dask.config.get("array.chunk-size"))
+
+
 def _block_length(segments: int, rows: int, chunks: int, row_bytes: int) -> int:
     """Blocks are as long as the input's chunks, and no more in number, unless that would make them too large."""
-    largest = max(1, parse_bytes(dask.config.get("array.chunk-size")) // row_bytes)
+    largest = max(1, _chunk_bytes() // row_bytes)
     length = min(max(rows, -(-segments // chunks)), largest, segments)
     if segments > length * _MOST_BLOCKS:
         raise MemoryError(

@@ -12,11 +12,11 @@ from segred._codegen.limbs import words_of
 from segred._dask.tables import Groups, Table, folded, groups_of, joined, totals
 from segred._dtypes import INT64, is_integral
 from segred._engine.records import RUN, Array, Fold, Grouping, Terms, terms_of
+from segred._primitives.folds import COUNTING
 from segred.cpu import _limbs
 from segred.cpu._backend import CpuBackend
 
 Partial: TypeAlias = list[Table]
-COUNTING = Fold("add", INT64, INT64, INT64)
 
 
 def _values(fold: Fold, terms: Terms) -> Array:

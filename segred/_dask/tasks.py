@@ -6,13 +6,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from segred._dask.partials import COUNTING, Arithmetic, Partial, arithmetic_of
+from segred._dask.partials import Arithmetic, Partial, arithmetic_of
 from segred._dask.tables import Groups, Table, groups_of, joined, totals
 from segred._dtypes import INT64, unsigned
 from segred._engine.records import UNSCALED, Array, Shape
 from segred._primitives import folds
 from segred._primitives.checks import Checks
-from segred._primitives.folds import Layout, Reduction
+from segred._primitives.folds import COUNTING, Layout, Reduction
 from segred._primitives.index import Index
 from segred.cpu._backend import CpuBackend
 

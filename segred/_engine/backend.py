@@ -117,7 +117,7 @@ class Backend(Protocol):
     def map(self, rule: str, operands: Sequence[Array], shape: Shape, dtype: DType, keep: bool = True) -> Array:
         """Apply an elementwise rule to host or device arrays of the result's rank, whose axes of length 1 repeat."""
 
-    def spread(self, crops: Crops, grads: Array, nearest: bool) -> Array | None:
+    def splat(self, crops: Crops, grads: Array, nearest: bool) -> Array | None:
         """Return the image gradient, if there is a quicker way to it than folding taps and every box is sound."""
 
     def sample(self, job: str, crops: Crops, nearest: bool) -> None:

@@ -18,7 +18,7 @@ RUN = 256
 # What a finished fold is divided by.
 UNSCALED, BY_COUNT, BY_ROOT = range(3)
 
-# How a sum is rounded: at each step, or exactly and once. A half type is reached by way of an odd float32.
+# How a sum is rounded: at each step, or exactly and once. A narrower type is reached by way of an odd value.
 STEPWISE, TO_NEAREST, TO_ODD = range(3)
 
 

@@ -39,7 +39,8 @@ def _(call: Statistic, field: str, result: Operand) -> Chain:
         return itself(call, field)
     data, wide = Spec.of(call.data), widened(native(call.data.dtype))
     if call.operation == "logsumexp":
-        return [_weighted_sum(call, data, apply(call._replace(operation="softmax", dtype=wide)), call.dtype)]
+        shares = apply(call._replace(operation="softmax", dtype=wide))
+        return [_weighed(data, shares), _weighted_sum(call, Spec.of(shares), None, call.dtype)]
     if call.operation != "var" and not _reads_result(call):
         result = apply(call._replace(dtype=widened(call.dtype)))
     if call.operation in ("var", "std"):
@@ -50,7 +51,7 @@ def _(call: Statistic, field: str, result: Operand) -> Chain:
         return [(Center(data, mapped("exp", result), *shared, transposed=False, masks=True), "x")]
     # The Jacobian is symmetric. Written this way round, it is reverse mode that takes the fewer passes.
     centered = Center(Spec(data.shape, wide), result, *shared, transposed=True, masks=False)
-    return [(Map("multiply", data, result, data.shape, wide), "x"), (centered, "x")]
+    return [_weighed(data, result), (centered, "x")]
 
 
 def _variance_chain(call: Statistic, result: Operand) -> Chain:
@@ -64,6 +65,10 @@ def _variance_chain(call: Statistic, result: Operand) -> Chain:
     return then(
         then(steps, "copy", None, divisors.dtype) if wide.kind == "c" else steps, "divide", divisors, call.dtype
     )
+
+
+def _weighed(data: Spec, shares: Operand) -> Step:
+    return Map("weigh", data, shares, data.shape, shares.dtype), "x"
 
 
 def _weighted_sum(call: Statistic | Center, data: Spec, weights: Operand, dtype: DType) -> Step:

@@ -49,7 +49,7 @@ def _(call: Reduce, field: str, result: Operand) -> Chain:
         return itself(total._replace(weights=others, dtype=call.dtype), "data")
     if call.operation in ("min", "max"):
         # The terms that equal the result share it equally.
-        is_result = mapped("equal", call.data, _spread(call, result), BOOL)
+        is_result = mapped("equal", call.data, _per_term(call, result), BOOL)
         ties = apply(total._replace(data=is_result, dtype=position_type(call.by.size)))
         kept = Map("keep", Spec.of(call.data), is_result, call.data.shape, native(call.data.dtype))
         return then([(kept, "x"), *itself(total, "data")], "divide", ties, call.dtype)
@@ -59,7 +59,9 @@ def _(call: Reduce, field: str, result: Operand) -> Chain:
         # A weight adds its term to the total, and takes from the result by way of the divisor.
         mean = apply(call._replace(dtype=wide))
         share = (
-            _spread(call, mean) if call.operation == "mean" else _spread(call, mapped("divide", mean, divisor), weights)
+            _per_term(call, mean)
+            if call.operation == "mean"
+            else _per_term(call, mapped("divide", mean, divisor), weights)
         )
         terms = (
             call.data
@@ -83,7 +85,7 @@ def _divisor(call: Reduce, total: Reduce) -> tuple[Operand, Operand]:
     return weights, mapped("root", divisor) if by_root else divisor
 
 
-def _spread(call: Reduce, results: Operand, weights: Operand = None) -> Operand:
+def _per_term(call: Reduce, results: Operand, weights: Operand = None) -> Operand:
     """Give each term its segment's value."""
     return apply(Gather(results, weights, call.by, call.axis, native(results.dtype), call.deterministic))
 
@@ -109,9 +111,11 @@ def _weighted(
 def _dots(call: Any, left: Operand, left_rows: Index | None, right: Operand, right_rows: Index) -> Operand:
     weights = Spec.of(call.weights)
     dots = RowDot(left, right, left_rows, right_rows, call.axis, len(weights.shape), call.deterministic, weights.dtype)
-    (spec,) = dots.specs()
-    dots = dots if spec.shape == weights.shape else dots._replace(destined=spec.dtype)
-    return fitted(apply(dots), weights, is_exact(call.deterministic))
+    exact = is_exact(call.deterministic)
+    if exact and (spec := dots.specs()[0]).shape != weights.shape:
+        # A shared weight's products must meet in one sum, so no row is summed by itself.
+        dots = dots._replace(rank=len(right.shape) - 1 + len(right_rows.shape), destined=spec.dtype)
+    return fitted(apply(dots), weights, exact)
 
 
 @transpose.register

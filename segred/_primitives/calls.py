@@ -14,7 +14,7 @@ from segred._engine.backend import Backend
 from segred._engine.records import Array, Shape
 
 Operand: TypeAlias = Any  # an array of any library, a `Spec` in its place, or None
-Setting: TypeAlias = Any  # for `resolve_setting`: a bool, a kind of function, or an array that holds a bool
+Setting: TypeAlias = Any  # for `resolve_setting`: a bool, `EXACT`, a kind of function, or an array that holds a bool
 Form: TypeAlias = tuple[Any, ...]
 R = TypeVar("R")
 

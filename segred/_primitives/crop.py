@@ -81,7 +81,7 @@ class ImageGradient(NamedTuple):
             require_room(backend, f"images of image_shape {shape}", shape, FLOAT32, scratch)
             if not crops.depth:
                 return [backend.empty(shape, FLOAT32)]
-            if self.first is None and (out := backend.spread(crops, self.grads, nearest)) is not None:
+            if self.first is None and (out := backend.splat(crops, self.grads, nearest)) is not None:
                 return [out]
             ids = backend.empty((taps,), position_type(pixels), keep=False)
             weights = None if nearest else backend.empty((1, taps, 1), FLOAT32, keep=False)

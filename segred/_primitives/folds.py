@@ -5,7 +5,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from segred._dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, finite_range, is_half, is_integral, native, widened
+from segred._dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    component,
+    finite_range,
+    is_integral,
+    native,
+    widened,
+)
 from segred._engine.backend import Backend
 from segred._engine.records import (
     BY_COUNT,
@@ -28,6 +39,7 @@ from segred._primitives.checks import Resolved
 
 _COMBINE = {"sum": "add", "mean": "add", "sqrt_n": "add", "prod": "multiply", "min": "min", "max": "max"}
 _SCALING = {"mean": BY_COUNT, "sqrt_n": BY_ROOT}
+COUNTING = Fold("add", INT64, INT64, INT64)
 
 
 class Reduction(NamedTuple):
@@ -68,7 +80,7 @@ def rounding(exact: bool, accumulator: DType, out: DType) -> int:
     """Return `Fold.exact` for a sum that will be converted to `out`. Integers need no rounding."""
     if not exact or is_integral(accumulator):
         return STEPWISE
-    return TO_ODD if is_half(out) and accumulator == FLOAT32 else TO_NEAREST
+    return TO_ODD if component(out).itemsize < component(accumulator).itemsize else TO_NEAREST
 
 
 def summing(data: DType, accumulator: DType, exact: bool = False, out: DType | None = None) -> Fold:

@@ -54,7 +54,11 @@ class Collapse(NamedTuple):
         x, accumulator = self.x, widened(native(self.x.dtype))
         if not x.size:
             return [backend.zeros(self.shape, self.dtype)]
-        pairs, panels, left = zip(x.shape, _padded(self.shape, x.shape), strict=True), 1, x.size
+        lengths = _padded(self.shape, x.shape)
+        if self.exact:  # adjacent axes are summed in one fold, and so rounded once
+            order = sorted(range(len(lengths)), key=lambda axis: lengths[axis] > 1)
+            x, lengths = x.transpose(*order), tuple(lengths[axis] for axis in order)
+        pairs, panels, left = zip(x.shape, lengths, strict=True), 1, x.size
         for is_summed, axes in itertools.groupby(pairs, lambda pair: pair[1] == 1):
             count = math.prod(length for length, _ in axes)
             left //= count

@@ -22,7 +22,7 @@ class Segmented:
     """
 
     def __init__(self, backend: Backend, by: Resolved, shape: Shape, accumulator: DType) -> None:
-        self._backend, self._shape, self._ids = backend, shape, by.ids
+        self._backend, self._shape, self._ids, self.accumulator = backend, shape, by.ids, accumulator
         self._by = folds.best_form(backend, by, shape[2] * accumulator.itemsize)
         if isinstance(self._by, Ids) and (by.ascending or not backend.prefers_ids(shape[2] * accumulator.itemsize)):
             self._by = backend.for_several_folds(self._by)
@@ -40,7 +40,7 @@ class Segmented:
 
     def counts(self) -> Array:
         ones = folds.ones(self._backend, self._ids.count, INT64)
-        return self._backend.fold(Fold("add", INT64, INT64, INT64), ones, self._by, Ending(), keep=False)
+        return self._backend.fold(folds.COUNTING, ones, self._by, Ending(), keep=False)
 
     def firsts(self, terms: Array) -> Array:
         """Return each segment's first term, or for an empty one any term."""
@@ -72,6 +72,7 @@ def segmented(backend: Backend, call: Any, data: Array) -> Iterator[tuple[Segmen
     wide = widened(call.dtype if is_integral(data.dtype) else native(data.dtype))
     is_empty = not math.prod(shape)
     scratch = panels * width * wide.itemsize * (_ARRAYS_OF_TERMS * by.count + _ARRAYS_OF_SEGMENTS * by.bound)
+    scratch += 2 * INT64.itemsize * by.bound  # offsets and counts
     require_room(backend, count_of_segments(by.bound), shape, call.dtype, 0 if is_empty else scratch)
     yield None if is_empty else Segmented(backend, by, (panels, by.count, width), wide), shape
     checks.finish(None if is_empty or by.is_grouped or not by.bound else by)

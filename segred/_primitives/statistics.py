@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from segred._dtypes import INT64, DType, component, is_integral, position_type, widened
+from segred._dtypes import INT64, DType, component, is_integral, position_type
 from segred._engine.backend import Backend
 from segred._engine.records import BY_COUNT, Array
 from segred._primitives.calls import Operand, Setting, Spec, record
@@ -43,9 +43,7 @@ class Statistic(NamedTuple):
         with segmented(backend, self, self.data) as (segments, shape):
             if segments is None:
                 return [backend.empty(shape, self.dtype)]
-            as_floats = is_integral(self.data.dtype) and not is_integral(self.dtype)
-            terms = segments.terms(self.data, self.dtype if as_floats else None)
-            return [_OPERATIONS[self.operation](self, segments, terms).reshape(shape)]
+            return [_OPERATIONS[self.operation](self, segments).reshape(shape)]
 
 
 @record
@@ -78,7 +76,7 @@ class Center(NamedTuple):
         with segmented(backend, self, self.x) as (segments, shape):
             if segments is None:
                 return [backend.empty(shape, self.dtype)]
-            x, shares, wide = segments.terms(self.x), segments.terms(self.shares), widened(self.dtype)
+            x, shares, wide = segments.terms(self.x), segments.terms(self.shares), segments.accumulator
             if self.transposed:
                 taken = segments.each("multiply", shares, segments.fold("add", x), wide)
                 out = segments.map("subtract", self.dtype, x, taken)
@@ -91,8 +89,8 @@ class Center(NamedTuple):
             return [out.reshape(shape)]
 
 
-def _softmax_family(call: Statistic, segments: Segmented, x: Array) -> Array:
-    wide = widened(x.dtype)
+def _softmax_family(call: Statistic, segments: Segmented) -> Array:
+    x, wide = segments.terms(call.data, call.dtype if is_integral(call.data.dtype) else None), segments.accumulator
     shift = segments.map("if finite", wide, segments.fold("max", x))
     # A kernel that looks up a segment takes one row at a time, which for a narrow one would leave exp scalar.
     if call.operation == "log_softmax" or x.shape[2] < _VECTOR_WIDTH:
@@ -109,16 +107,17 @@ def _softmax_family(call: Statistic, segments: Segmented, x: Array) -> Array:
     return segments.map("add", call.dtype, shift, logs, keep=True)
 
 
-def _position_of_extreme(call: Statistic, segments: Segmented, x: Array) -> Array:
+def _position_of_extreme(call: Statistic, segments: Segmented) -> Array:
+    x = segments.terms(call.data)
     extremes = segments.fold(call.operation.removeprefix("arg"), x)
     matches = segments.each("match", x, extremes, position_type(x.shape[1]))
     return segments.map("copy", INT64, segments.fold("min", matches, fill=-1), keep=True)
 
 
-def _variance_family(call: Statistic, segments: Segmented, x: Array) -> Array:
-    wide = widened(x.dtype)
+def _variance_family(call: Statistic, segments: Segmented) -> Array:
+    x, wide = segments.terms(call.data), segments.accumulator
     # Measuring from the first term keeps the digits that a large mean would cancel.
-    offsets = segments.each("subtract", x, segments.firsts(x), wide)
+    offsets = segments.each("difference", x, segments.firsts(x), wide)
     means = segments.fold("add", offsets, scaling=BY_COUNT)
     sizes = segments.counts(), segments.integer(call.ddof)
     if call.operation == SLOPE:
@@ -128,7 +127,7 @@ def _variance_family(call: Statistic, segments: Segmented, x: Array) -> Array:
     return segments.map(call.operation, call.dtype, totals, *sizes, keep=True)
 
 
-_OPERATIONS: dict[str, Callable[[Statistic, Segmented, Array], Array]] = {
+_OPERATIONS: dict[str, Callable[[Statistic, Segmented], Array]] = {
     **dict.fromkeys(("softmax", "log_softmax", "logsumexp"), _softmax_family),
     **dict.fromkeys(("argmin", "argmax"), _position_of_extreme),
     **dict.fromkeys(("var", "std", SLOPE), _variance_family),

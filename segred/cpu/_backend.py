@@ -33,7 +33,7 @@ from segred.cpu import (
     _others,
     _row_dot,
     _scatter,
-    _spread,
+    _splat,
     _stream,
     _survey,
     _unique,
@@ -205,13 +205,13 @@ class CpuBackend:
             _elementwise.apply_rule(rule, out, [self.contiguous(x, _handled(x.dtype), x.shape) for x in operands])
         return self.contiguous(out, dtype, shape)
 
-    def spread(self, crops: Crops, grads: Array, nearest: bool) -> Array | None:
-        if not _spread.suits(crops):
+    def splat(self, crops: Crops, grads: Array, nearest: bool) -> Array | None:
+        if not _splat.suits(crops):
             return None
         rows = self.readable(grads.reshape(crops.samples, crops.depth))
         out = self.zeros((crops.batch, crops.height, crops.width, crops.depth), FLOAT32)
         crops = crops._replace(out=out, grads=rows, grad_stride=rows.strides[0] // rows.itemsize)
-        return out if _spread.spread(self, crops, nearest) else None
+        return out if _splat.splat(self, crops, nearest) else None
 
     def sample(self, job: str, crops: Crops, nearest: bool) -> None:
         self._faulty |= _crop.sample(job, crops, nearest)

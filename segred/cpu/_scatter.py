@@ -9,17 +9,14 @@ save.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import int64
 
-from segred._codegen import rules
 from segred._codegen.binding import Function, name_variant
-from segred._codegen.lanes import Lanes, Memory, Target, joined, where
 from segred._codegen.toolkits import Variant, fold_toolkit, packed_variant, stretch_of
-from segred._dtypes import INT64, UINT8, DType, is_half, position_type
+from segred._dtypes import INT64, UINT8, DType, position_type
 from segred._engine.records import RUN, UNSCALED, Array, Ending, Fold, Ids, Pointer, Terms
 from segred.cpu import _memory, _threads
 from segred.cpu._intrinsics import (
@@ -29,23 +26,16 @@ from segred.cpu._intrinsics import (
     advance,
     clamp,
     keep_subnormals,
-    prefetch,
     restore_modes,
     share,
 )
 from segred.cpu._jit import kernel
+from segred.cpu._scatter_loops import BATCH, COUNTED, FIRST_STOP, IDS_PER_REPORT, LISTED, counter, row_adder
 
 _ANY_WIDTH_BYTES = 32
 _CACHED_BYTES = 1 << 19
-_BATCH = 8
-_IDS_AHEAD = 128  # skewed ids stall the loop at times, so that their misses no longer overlap by themselves
-_BYTES_AHEAD = 2048
-_IDS_PER_REPORT = 1 << 14
 _WORK_PER_ROW = 16
-_COUNTED, _LISTED, _FIRST_STOP = range(3)
 _KEY, _FULL_RUNS, _LADDER_FIELDS = range(3)
-
-assert RUN == 1 << 8, "a byte's overflow marks the end of a run"
 
 
 class _Scratch(NamedTuple):
@@ -66,10 +56,9 @@ def is_narrow(row_bytes: int) -> bool:
 
 
 def suits(fold: Fold, terms: Terms, ids: Ids) -> bool:
-    if fold.exact and ids.bound * terms.width * fold.total_bytes > ids.count * (
-        4 + terms.width * fold.data.itemsize // 4
-    ):
-        return False  # the totals would take more than a sort and a quarter of the input
+    sort_and_a_quarter = ids.count * (4 + terms.width * fold.data.itemsize // 4)
+    if fold.exact and ids.bound * terms.width * fold.total_bytes > sort_and_a_quarter:
+        return False
     # A segment of exactly one run passes through its ladder, so it meets the identity twice.
     narrow = is_narrow(terms.width * fold.accumulator.itemsize)
     return narrow and stretch_of(terms) == terms.width and fold.has_exact_identity
@@ -84,7 +73,7 @@ def scatter(fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> b
     threads = _threads.thread_count(terms.panels * (ids.count + ids.bound) * _WORK_PER_ROW)
     position = position_type(ids.count)
     adders, stops = min(terms.panels, threads), ids.count // RUN
-    scratch = _Scratch(np.zeros(ids.bound, UINT8), np.zeros(_FIRST_STOP + 2 * stops, INT64))
+    scratch = _Scratch(np.zeros(ids.bound, UINT8), np.zeros(FIRST_STOP + 2 * stops, INT64))
     row_bytes = terms.width * fold.total_bytes
     if not _is_in_place(fold):
         scratch = scratch._replace(totals=_memory.empty((adders, ids.bound, row_bytes), UINT8))
@@ -105,94 +94,7 @@ def scatter(fold: Fold, terms: Terms, ids: Ids, ending: Ending, out: Array) -> b
     try:
         return _threads.run(compiled, adders + (threads > 1), threads, terms, ids, ending, out, scratch)
     finally:
-        scratch.stops[_COUNTED] = ids.count  # after Ctrl-C, no thread may wait for a count that never began
-
-
-def _in_batches(start: Lanes, stop: Lanes, body: Callable[..., Any], *carried: Lanes) -> list[Lanes]:
-    """Do ``carried = body(first, size, *carried)`` over a range. Reading a batch's ids before its stores is quicker."""
-    middle, loop = stop - ((stop - start) & (_BATCH - 1)), start.target.loop
-    batched = loop(start, middle, _BATCH, lambda first, *others: body(first, _BATCH, *others), *carried)
-    return loop(middle, stop, 1, lambda first, *others: body(first, 1, *others), *batched)
-
-
-def _keys(ids: Any, id_type: DType, first: Lanes, size: int) -> list[Lanes]:
-    return [ids.values.load(first + k, id_type, 1).astype(INT64) for k in range(size)]
-
-
-@functools.cache
-def _counter(id_type: DType) -> Function:
-    @CPU.bind(int64)
-    def count_some(
-        target: Target, ids: Any, counts: Memory, stops: Memory, start: Lanes, stop: Lanes, listed: Lanes
-    ) -> Lanes:
-        """Return how many stops are listed now, inverted if an id was too large."""
-        length, faults = target.variable(listed), target.variable(listed.like(0))
-
-        def count_batch(first: Lanes, size: int) -> None:
-            prefetch.rule(target, ids.values, first * id_type.itemsize + _BYTES_AHEAD)
-            for k, key in enumerate(_keys(ids, id_type, first, size)):
-                with target.either(key.bits() < ids.bound.bits(), likely=True) as (in_range, out_of_range):
-                    with in_range:
-                        count = counts.load(key, UINT8, 1) + 1
-                        counts.store(key, count)
-                        with target.when(count.equals(0), likely=False):
-                            stops.store(length.value * 2 + _FIRST_STOP, joined(first + (k + 1), key))
-                            length.value += 1
-                    with out_of_range:
-                        faults.value |= ~key >> 63
-
-        _in_batches(start, stop, count_batch)
-        return length.value ^ faults.value
-
-    def count(ids: Ids, counts: Pointer, stops: Pointer) -> bool:
-        listed, faulty = 0, False
-        for first in range(0, ids.count, _IDS_PER_REPORT):
-            stop, reported = clamp(first + _IDS_PER_REPORT, 0, ids.count), listed
-            listed = count_some(ids, counts, stops, first, stop, listed)
-            if listed < 0:
-                listed, faulty = ~listed, True
-            add_and_fetch(stops, _LISTED, listed - reported)
-            add_and_fetch(stops, _COUNTED, stop - first)
-        return faulty
-
-    name_variant(count, id_type)
-    counter: Function = CPU.function(count)
-    return counter
-
-
-@functools.cache
-def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
-    fold, ops, width = variant.fold, fold_toolkit(CPU, variant), variant.lanes
-    row_bytes = width * fold.total_bytes
-    straddles_lines = CACHE_LINE % row_bytes > 0 and row_bytes % CACHE_LINE > 0
-    # Half types convert a vector as quickly as one value.
-    reads_at_once = variant.packed and is_half(fold.data) and not (variant.is_indirect or variant.weighting)
-
-    @CPU.bind()
-    def add_rows(target: Target, terms: Any, ids: Any, totals: Memory, panel: Lanes, start: Lanes, stop: Lanes) -> None:
-        zero = start.like(0)
-        lead = where(stop + _IDS_AHEAD <= ids.count, start.like(_IDS_AHEAD), zero)
-
-        def add_batch(first: Lanes, size: int) -> None:
-            if variant.packed:
-                for line in range(0, size * width * fold.data.itemsize, CACHE_LINE):
-                    prefetch.rule(target, terms.data, first * (width * fold.data.itemsize) + (line + _BYTES_AHEAD))
-            prefetch.rule(target, ids.values, first * id_type.itemsize + _BYTES_AHEAD)
-            for key in _keys(ids, id_type, first + lead, size * prefetches):
-                for offset in (*range(0, row_bytes, CACHE_LINE), *[row_bytes - 1] * straddles_lines):
-                    prefetch.rule(target, totals, key * row_bytes + offset)
-            if reads_at_once:
-                rows = terms.data.load(first * width, fold.data, size * width).astype(fold.accumulator).split(size)
-            for k, key in enumerate(_keys(ids, id_type, first, size)):
-                with target.when(key.bits() < ids.bound.bits(), likely=True):
-                    term = rows[k] if reads_at_once else ops.term.rule(target, terms, panel, first + k, zero, zero)
-                    total = rules.combine(fold, ops.load.rule(target, totals, key * width), term)
-                    ops.store.rule(target, totals, key * width, total)
-
-        _in_batches(start, stop, add_batch)
-
-    adder: Function = add_rows
-    return adder
+        scratch.stops[COUNTED] = ids.count  # after Ctrl-C, no thread may wait for a count that never began
 
 
 @functools.cache
@@ -200,9 +102,9 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetche
     fold, ops, width = variant.fold, fold_toolkit(CPU, variant), variant.lanes
     row_bytes, in_place = width * fold.total_bytes, _is_in_place(fold)
     only_converts = fold.combine in ("add", "multiply") and not fold.exact
-    batch_ops = fold_toolkit(CPU, variant._replace(lanes=_BATCH))
+    batch_ops = fold_toolkit(CPU, variant._replace(lanes=BATCH))
     out_bytes = fold.out.itemsize
-    count, add_rows = _counter(id_type), _row_adder(variant, id_type, prefetches)
+    count, add_rows = counter(id_type), row_adder(variant, id_type, prefetches)
 
     def push(ladders: Pointer, rung: int, index: int, value: Pointer) -> None:
         """Add term number `index` of a level. If that begins a new run, the old one climbs."""
@@ -243,20 +145,20 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetche
             start = counted = listed = passed = used = 0
             while start < ids.count:
                 if start == counted:
-                    counted = clamp(add_and_fetch(stops, _COUNTED, 0), 0, ids.count)
-                    listed = add_and_fetch(stops, _LISTED, 0)
-                full = stops[_FIRST_STOP + 2 * passed] if passed < listed else -1
-                stop = clamp(full if 0 <= full <= counted else counted, start, start + _IDS_PER_REPORT)
+                    counted = clamp(add_and_fetch(stops, COUNTED, 0), 0, ids.count)
+                    listed = add_and_fetch(stops, LISTED, 0)
+                full = stops[FIRST_STOP + 2 * passed] if passed < listed else -1
+                stop = clamp(full if 0 <= full <= counted else counted, start, start + IDS_PER_REPORT)
                 add_rows(terms, ids, totals, panel, start, stop)
                 start = stop
                 if stop == full:
-                    at = stops[_FIRST_STOP + 2 * passed + 1] * width
+                    at = stops[FIRST_STOP + 2 * passed + 1] * width
                     ops.store(log, passed * width, ops.load(totals, at))
                     ops.store(totals, at, ops.identity())
                     passed += 1
 
             for entry in range(passed):
-                key = stops[_FIRST_STOP + 2 * entry + 1]
+                key = stops[FIRST_STOP + 2 * entry + 1]
                 if not ladder_of[key]:
                     owners[used * _LADDER_FIELDS + _KEY], owners[used * _LADDER_FIELDS + _FULL_RUNS] = key, 0
                     ladder_of[key] = used = used + 1
@@ -279,8 +181,8 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetche
                 ops.store(totals, key * width, total)
             finished, result = 0, advance(out, panel * bound * width * out_bytes)
             if only_converts and ending.scaling == UNSCALED:
-                finished = bound if in_place else bound & -_BATCH
-                for at in range(0, 0 if in_place else finished * width, _BATCH):
+                finished = bound if in_place else bound & -BATCH
+                for at in range(0, 0 if in_place else finished * width, BATCH):
                     batch_ops.finish(result, at, batch_ops.load(totals, at), 1, ending)
             for segment in range(finished, bound):
                 length = int64(scratch.counts[segment])

@@ -50,8 +50,9 @@ class DeviceArray(NamedTuple):
     def has_plain_rows(self) -> bool:
         return self.is_plain and (self.shape[-1] == 1 or self.strides[-1] == self.dtype.itemsize)
 
-    def transpose(self) -> DeviceArray:
-        return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
+    def transpose(self, *axes: int) -> DeviceArray:
+        order = axes or range(len(self.shape))[::-1]
+        return self._replace(shape=tuple(self.shape[i] for i in order), strides=tuple(self.strides[i] for i in order))
 
     def merged_axes(self) -> list[tuple[int, int]]:
         """Return the fewest (length, stride) pairs that walk the array in C order, innermost first."""

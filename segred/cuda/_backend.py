@@ -189,7 +189,7 @@ class CudaBackend:
         _gather.gather(self._queue, terms, out, rule, self._report)
         return out
 
-    def spread(self, crops: Crops, grads: Array, nearest: bool) -> None:
+    def splat(self, crops: Crops, grads: Array, nearest: bool) -> None:
         return None
 
     def sample(self, job: str, crops: Crops, nearest: bool) -> None:

@@ -45,8 +45,24 @@ def check_deterministic(f: Callable[..., Any], *args: Any, repeats: int = 5) -> 
 
 def _arrays_in(result: Any) -> dict[str, NDArray[Any]]:
     arrays: dict[str, NDArray[Any]] = {}
-    map_leaves(lambda name, leaf: arrays.update({name: to_numpy(exported(as_array(leaf, name)))}), "result", result)
+
+    def collect(name: str, leaf: Any) -> None:
+        for part, array in _stored_parts(leaf).items():
+            arrays[name + part] = to_numpy(exported(as_array(array, name)))
+
+    map_leaves(collect, "result", result)
     return arrays
+
+
+def _stored_parts(leaf: Any) -> dict[str, Any]:
+    """Take apart a sparse array of PyTorch, SciPy or CuPy. Any other array is its own one part."""
+    if str(getattr(leaf, "layout", "")).startswith("torch.sparse"):
+        entries = leaf.detach().to_sparse_coo()
+        return {".indices": entries._indices(), ".values": entries._values()}
+    if hasattr(leaf, "tocoo"):
+        entries = leaf.tocoo()
+        return {".row": entries.row, ".col": entries.col, ".data": entries.data}
+    return {"": leaf}
 
 
 def _differences(first: NDArray[Any], later: NDArray[Any]) -> str | None:

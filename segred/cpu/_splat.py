@@ -46,7 +46,7 @@ def suits(crops: Crops) -> bool:
     return crops.depth <= _SHALLOW or (outgrows_cache and crops.depth <= _DEEPEST)
 
 
-def spread(backend: Backend, crops: Crops, nearest: bool) -> bool:
+def splat(backend: Backend, crops: Crops, nearest: bool) -> bool:
     """Add to `crops.out`, which holds zeros. Tell whether every box was sound."""
     pixels, depth, room = crops.batch * crops.height * crops.width, crops.depth, 4 * crops.samples // RUN
     rows = room + min(room, pixels)  # the last run of a crowded pixel joins the others
@@ -54,7 +54,7 @@ def spread(backend: Backend, crops: Crops, nearest: bool) -> bool:
         np.zeros(pixels, UINT8), np.empty((rows, depth), FLOAT32), np.empty(rows, INT64), np.zeros(1, INT64), room
     )
     lanes = min(depth, _MOST_LANES)
-    compiled = _spread_kernel(crop_variant(TAPS, crops, nearest, Sharing(lanes, rest=depth % lanes)), depth == lanes)
+    compiled = _splat_kernel(crop_variant(TAPS, crops, nearest, Sharing(lanes, rest=depth % lanes)), depth == lanes)
     threads = _threads.thread_count(crops.samples * (_WORK_PER_SAMPLE + depth * _WORK_PER_CHANNEL))
     if _threads.run(compiled, threads * _BANDS_PER_THREAD if threads > 1 else 1, threads, crops, log):
         return False
@@ -69,7 +69,7 @@ def spread(backend: Backend, crops: Crops, nearest: bool) -> bool:
 
 
 @functools.cache
-def _spread_kernel(variant: CropVariant, one_block: bool) -> Function:
+def _splat_kernel(variant: CropVariant, one_block: bool) -> Function:
     steps, (lanes, _, rest) = crop_toolkit(CPU, variant), variant.sharing
 
     def over_channels(depth: Lanes, step: Callable[[Lanes, int], None]) -> None:
@@ -104,7 +104,7 @@ def _spread_kernel(variant: CropVariant, one_block: bool) -> Function:
                 over_channels(depth, move)
 
     @CPU.bind()
-    def spread_row(
+    def splat_row(
         target: Target,
         crops: Any,
         log: Any,
@@ -131,7 +131,7 @@ def _spread_kernel(variant: CropVariant, one_block: bool) -> Function:
                 target.loop(row.like(0), crops.crop_width, 1, functools.partial(add_sample, line, weight))
 
     @kernel((variant, one_block))
-    def spread_band(task: int, tasks: int, crops: Crops, log: _Log) -> int:
+    def splat_band(task: int, tasks: int, crops: Crops, log: _Log) -> int:
         modes, faulty = keep_subnormals(), False
         first, stop = share(crops.batch * crops.height, task, tasks), share(crops.batch * crops.height, task + 1, tasks)
         for box in range(crops.count):
@@ -140,8 +140,8 @@ def _spread_kernel(variant: CropVariant, one_block: bool) -> Function:
             if image >= 0 and image * crops.height < stop and first < (image + 1) * crops.height:
                 spacing = steps.spacing_of(crops, box)
                 for row in range(crops.crop_height):
-                    spread_row(crops, log, box, image, spacing, row, first, stop)
+                    splat_row(crops, log, box, image, spacing, row, first, stop)
         restore_modes(modes)
         return faulty
 
-    return spread_band
+    return splat_band
