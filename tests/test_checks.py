@@ -48,6 +48,11 @@ def test_all_nans_are_alike(dtype):
     assert other.view(np.uint8)[0] == 0xFF != plain.view(np.uint8)[0]
 
 
+def test_arrays_of_two_dtypes_are_not_merged():
+    with pytest.raises(TypeError, match="several dtypes"):
+        fingerprint((np.int64([2**62 + 1]), np.ones(1)))
+
+
 def test_the_layout_and_the_device_do_not_count(device, rng):
     data = wild(rng, (6, 4))
     assert {fingerprint(placed(device, layout(data))) for layout in LAYOUTS.values()} == {fingerprint(data)}
@@ -74,6 +79,9 @@ def test_the_library_does_not_count(rng):
         ([1.0, np.nan], [np.nan, -np.nan], "1 of 2 elements, 1 of them NaN in one run only"),
         ({"a": (0, [-3])}, {"a": (0, [4])}, r"result\['a'\]\[1\]: 1 of 1 elements, by up to 7\n"),
         ([1.0], [1.0, 1.0], r"shape \(1,\), then float64 of shape \(2,\)"),
+        (0.0, -0.0, "in the sign of a zero"),
+        ([0.5, 2**53], [0.5, 2**53 + 1], r"result\[1\]: 1 of 1 elements, by up to 1\n"),
+        ([1.0, np.float32([1, 1])], [1.0, np.float32([1, 1 + 2**-23])], "by up to 1 ulp"),
         ((1, 2), (1,), r"returned \['result\[0\]'\], but"),
     ],
 )
@@ -88,6 +96,11 @@ def test_sparse_results_are_compared():
         check_deterministic(make, [[0.0, 1.0]])
         with pytest.raises(AssertionError, match=r"result\.(data|values): 1 of"):
             check_deterministic(next, map(make, ([[0.0, 1.0]], [[0.0, 2.0]])))
+
+
+def test_a_matrix_is_more_than_its_values():
+    with pytest.raises(AssertionError, match=r"result\.indices"):
+        check_deterministic(next, (segred.COO(([1.0], [0], [column]), (1, 2)) for column in range(2)))
 
 
 def test_a_reused_buffer_hides_no_difference():

@@ -120,6 +120,26 @@ def test_any_operand_may_be_in_memory(rng):
     np.testing.assert_allclose(segred.segment_sum(chunked(rng, data), ids).compute(), want, rtol=1e-4)
 
 
+def test_empty_chunks_where_axes_are_merged_or_added():
+    data, weights = da.ones((3, 2), chunks=((2, 0, 1), (2,))), da.ones(1, chunks=((0, 1),))
+    assert segred.unsorted_segment_sum(data, np.zeros((3, 2), int), 1).compute().tolist() == [6]
+    assert segred.segment_sum(np.ones((2, 1)), [0], axis=1, weights=weights).compute().tolist() == [[1], [1]]
+
+
+@pytest.mark.parametrize(
+    ("data", "ids", "message"),
+    [
+        (np.ma.masked_equal([1, 2], 2), np.zeros(2, int), "data is a masked"),
+        (np.ones(2), np.zeros(2, int), "data has a chunk of dtype float64"),
+        (np.ones(2, int), np.zeros(2), "segment_ids must be integers"),
+    ],
+)
+def test_chunks_that_are_not_what_their_array_declares(data, ids, message):
+    data, ids = (da.from_delayed(dask.delayed(each), (2,), int) for each in (data, ids))
+    with pytest.raises(TypeError, match=message):
+        segred.segment_sum(data, ids, 1).compute()
+
+
 def test_nothing_to_reduce(rng):
     assert_as_in_memory(rng, "segment_prod", np.ones((0, 3)), np.zeros(0, int), 2, deterministic=True)
     assert_as_in_memory(rng, "unsorted_segment_mean", np.ones(3), np.full(3, -1), 2, exact=True)
@@ -132,6 +152,8 @@ def test_bad_ids_are_named_by_their_place_in_the_whole():
         segred.unsorted_segment_sum(data.reshape(2, 3), ids.reshape(2, 3), 2).compute()
     with pytest.raises(ValueError, match=r"segment_ids\[4\] is 0 and segment_ids\[3\] is 1"):
         segred.segment_sum(data, ids, 8).compute()
+    with pytest.raises(IndexError, match=r"must be less than 0"):
+        segred.unsorted_segment_sum(data, ids, 0).compute()
     assert segred.unsorted_segment_sum(data, ids, 2, validate=False).compute().tolist() == [3, 2]
 
 

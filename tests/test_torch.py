@@ -378,3 +378,11 @@ def test_cuda_graph_capture(rng, deterministic):
     x.data.copy_(torch.from_numpy(wild(rng, (4, 64))))
     graph.replay()
     assert all(map(torch.equal, captured, step()))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_a_softmaxs_hessian_needs_no_number_of_segments(name):
+    x, ours = torch.tensor([0.3, -1.0, 2.0], dtype=torch.float64), getattr(segred, f"segment_{name}")
+    want = torch.func.hessian(lambda x: getattr(torch, name)(x, 0))(x)
+    torch.testing.assert_close(torch.func.hessian(lambda x: ours(x, [0, 0, 0]))(x), want)
+    torch.testing.assert_close(torch.func.jacrev(torch.func.jacfwd(lambda x: ours(x, [0, 0, 0])))(x), want)

@@ -86,6 +86,7 @@ RULES: dict[str, Callable[..., Lanes]] = {
     "exp of difference": _arithmetic(lambda x, y: transcendental.exp(x - y)),
     "subtract log": _arithmetic(lambda x, log: where(log.equals(-math.inf), log, x - log)),
     "difference": _difference,
+    "second": lambda out, x, y: y.astype(out),
     "squared distance": _arithmetic(_squared_distance),
     "var": lambda out, *operands: _variance(*operands).astype(out),
     "std": lambda out, *operands: _variance(*operands).sqrt().astype(out),

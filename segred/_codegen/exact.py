@@ -68,7 +68,7 @@ def rounded(fold: Fold, total: Lanes) -> tuple[Lanes, Lanes]:
     # The factors cover the rounding of `lost` itself, and of the two ends.
     margin = where(lost.equals(0), lost, lost * 2 + abs(last) * 2.0**-51)
     low, high = (
-        narrowed(fold, sum_of_two(fold, *first, end) if first else end) for end in (last - margin, last + margin)
+        narrowed(fold, sum_of_two(fold, first[0], end) if first else end) for end in (last - margin, last + margin)
     )
     result, is_sure = high, low.equals(high)
     if not first:  # float32 terms cannot overflow this sum, so one that is not finite is right

@@ -8,9 +8,12 @@ import numpy as np
 
 from segred._dask.partials import Arithmetic, Partial, arithmetic_of
 from segred._dask.tables import Groups, Table, groups_of, joined, totals
-from segred._dtypes import INT64, unsigned
+from segred._dtypes import INT64, native, unsigned
 from segred._engine.records import UNSCALED, Array, Shape
+from segred._operands.arguments import as_ids
+from segred._operands.arrays import as_array
 from segred._primitives import folds
+from segred._primitives.calls import Spec
 from segred._primitives.checks import Checks
 from segred._primitives.folds import COUNTING, Layout, Reduction
 from segred._primitives.index import Index
@@ -34,6 +37,7 @@ def last_id(ids: Array) -> Array:
 
 def grouped(by: Index, start: int, ids: Array, previous: Array | None = None) -> Groups:
     """Check and group the chunk of the flat ids that begins at `start`. Sorted ones need the id before it."""
+    ids = as_ids(ids, by.name)
     given = ids if previous is None else np.concatenate([previous, ids])
     chunk = by._replace(ids=given, shape=given.shape, origin=(start + len(ids) - len(given), by.shape))
     Checks(CpuBackend(), chunk, at_once=True)
@@ -58,6 +62,12 @@ def earlier_counts(tables: Sequence[Table], wanted: Table | None = None) -> Tabl
 
 def started(job: Job, groups: Groups, earlier: Table | None, data: Array | None, weights: Array | None) -> State:
     backend, fold, shape = CpuBackend(), job.reduction.fold, groups.grouping.order.shape
+    # Dask holds no chunk to what its array declares.
+    data, weights = (
+        each if each is None else as_array(each, name) for each, name in ((data, "data"), (weights, "weights"))
+    )
+    if data is not None and native(data.dtype) != fold.data:
+        raise TypeError(f"data has a chunk of dtype {data.dtype}, but its Dask array declares {fold.data}")
     before, after = ((), ()) if data is None else (data.shape[: job.axis], data.shape[job.axis + 1 :])
     layout, ranks = Layout(data, None, weights, before, shape, after), np.zeros(len(groups.segments), INT64)
     if earlier is not None:
@@ -94,6 +104,10 @@ def finished(reduction: Reduction, state: State) -> Table:
     if reduction.ending.scaling == UNSCALED:
         return Table(segments, backend.map("copy", [values], values.shape, reduction.fold.out))
     return Table(segments, folds.quotient(backend, reduction, [each.values for each in tables]).reshape(values.shape))
+
+
+def nothing(spec: Spec, checks: object) -> Array:
+    return np.empty(spec.shape, spec.dtype)
 
 
 def block(job: Job, start: int, shape: Shape, results: Table) -> Array:

@@ -6,9 +6,10 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from segred._dask.chunks import without_empty_chunks
 from segred._dask.graph import lazy_reduction
 from segred._dispatch import apply, with_known_bound
-from segred._engine.records import Array
+from segred._engine.records import Array, Shape
 from segred._operands.arrays import natively
 from segred._operands.devices import on_host
 from segred._operands.library import Library
@@ -33,10 +34,13 @@ class _Dask(Library):
     def placed_like(self, array: Array, like: da.Array) -> Any:
         return array
 
+    def reshape(self, raw: da.Array, shape: Shape) -> da.Array:
+        return without_empty_chunks(raw).reshape(shape)
+
     def apply(self, call: Any) -> Sequence[da.Array]:
         def plain(array: Array, name: str) -> Any:
             if array is None or self.wraps(array):
-                return array and array.raw
+                return array and without_empty_chunks(array.raw)
             if not on_host(array := natively(array, name)):
                 raise ValueError(f"{name} is on a GPU, and so cannot go with a Dask array")
             return array

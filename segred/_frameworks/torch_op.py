@@ -123,3 +123,6 @@ def setting(kind: str, anchor: torch.Tensor) -> torch.Tensor:
 @setting.register_fake
 def _(kind: str, anchor: torch.Tensor) -> torch.Tensor:
     return torch.empty((), dtype=torch.bool, device="cpu")
+
+
+setting.register_vmap(lambda info, axes, kind, anchor: (setting(kind, anchor), None))

@@ -1,6 +1,6 @@
 """The rules of the softmax family and of the variances."""
 
-from segred._dispatch import apply, with_known_bound
+from segred._dispatch import apply
 from segred._dtypes import BOOL, DType, native, widened
 from segred._gradients.steps import (
     Chain,
@@ -16,8 +16,8 @@ from segred._gradients.steps import (
 )
 from segred._primitives.calls import Operand, Spec
 from segred._primitives.pointwise import Map
-from segred._primitives.statistics import SLOPE, Center, Statistic
-from segred._primitives.sums import Gather, Reduce
+from segred._primitives.statistics import SLOPE, TOTAL, Center, Statistic
+from segred._primitives.sums import Reduce
 
 
 def _reads_result(call: Statistic) -> bool:
@@ -30,12 +30,12 @@ needs_result.register(Statistic, _reads_result)
 
 @needs_operand.register
 def _(call: Statistic, field: str) -> bool:
-    return call.operation != SLOPE and not (call.is_per_term and _reads_result(call))
+    return call.operation not in (SLOPE, TOTAL) and not (call.is_per_term and _reads_result(call))
 
 
 @chain_of.register
 def _(call: Statistic, field: str, result: Operand) -> Chain:
-    if call.operation == SLOPE:
+    if call.operation in (SLOPE, TOTAL):
         return itself(call, field)
     data, wide = Spec.of(call.data), widened(native(call.data.dtype))
     if call.operation == "logsumexp":
@@ -71,7 +71,7 @@ def _weighed(data: Spec, shares: Operand) -> Step:
     return Map("weigh", data, shares, data.shape, shares.dtype), "x"
 
 
-def _weighted_sum(call: Statistic | Center, data: Spec, weights: Operand, dtype: DType) -> Step:
+def _weighted_sum(call: Statistic, data: Spec, weights: Operand, dtype: DType) -> Step:
     return Reduce("sum", data, weights, None, call.by, call.axis, dtype, call.deterministic), "data"
 
 
@@ -79,18 +79,16 @@ def _weighted_sum(call: Statistic | Center, data: Spec, weights: Operand, dtype:
 def _(call: Center, field: str, result: Operand) -> Chain:
     if field == "x":
         return itself(call, field)
-    call, shares = with_known_bound(call), Spec.of(call.shares)
-    total, _ = _weighted_sum(call, shares, call.x, shares.dtype)
-    spread = Gather(total.specs()[0], None, call.by, call.axis, shares.dtype, call.deterministic)
-    if not call.transposed:
-        return then([(total, "data"), (spread, "data")], "negate", None, call.dtype)
-    totals = apply(spread._replace(data=apply(total._replace(data=call.x, weights=None))))
-    return [(Map("multiply", shares, mapped("negate", totals), shares.shape, call.dtype), "x")]
+    shares = Spec.of(call.shares)
+    totals = Statistic(TOTAL, shares, call.by, call.axis, shares.dtype, call.deterministic)
+    factors = mapped("negate", apply(totals._replace(data=call.x)) if call.transposed else call.x)
+    products = Map("multiply", shares, factors, shares.shape, call.dtype if call.transposed else shares.dtype)
+    return [(products, "x")] + [(totals._replace(dtype=call.dtype), "data")] * (not call.transposed)
 
 
 @transpose.register
 def _(call: Statistic, field: str, cotangent: Operand) -> Operand:
-    return apply(call._replace(data=cotangent, dtype=native(call.data.dtype)))  # the slopes are symmetric in the terms
+    return apply(call._replace(data=cotangent, dtype=native(call.data.dtype)))
 
 
 @transpose.register

@@ -12,6 +12,8 @@ from segred._primitives.calls import Operand, Setting, Spec, record
 from segred._primitives.index import Index
 from segred._primitives.segmented import Segmented, segmented
 
+# Gradients need these two, which are linear in the terms and their own transposes.
+TOTAL = "total"  # of each term's segment
 SLOPE = "slope"  # of the variance at each term: 2 (x - mean) / (n - ddof), or 0 if n <= ddof
 _VECTOR_WIDTH = 4
 
@@ -28,7 +30,7 @@ class Statistic(NamedTuple):
 
     @property
     def is_per_term(self) -> bool:
-        return self.operation in ("softmax", "log_softmax", SLOPE)
+        return self.operation in ("softmax", "log_softmax", SLOPE, TOTAL)
 
     def specs(self) -> list[Spec]:
         shape = self.data.shape
@@ -127,8 +129,14 @@ def _variance_family(call: Statistic, segments: Segmented) -> Array:
     return segments.map(call.operation, call.dtype, totals, *sizes, keep=True)
 
 
+def _total(call: Statistic, segments: Segmented) -> Array:
+    x = segments.terms(call.data)
+    return segments.each("second", x, segments.fold("add", x), call.dtype, keep=True)
+
+
 _OPERATIONS: dict[str, Callable[[Statistic, Segmented], Array]] = {
     **dict.fromkeys(("softmax", "log_softmax", "logsumexp"), _softmax_family),
     **dict.fromkeys(("argmin", "argmax"), _position_of_extreme),
     **dict.fromkeys(("var", "std", SLOPE), _variance_family),
+    TOTAL: _total,
 }

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
+from numba import config, njit, types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
@@ -56,6 +56,8 @@ def kernel(variant: object = None, **pointees: DType | None) -> Callable[[Functi
     """Compile a kernel now, or load it from disk. The result checks nothing about its arguments."""
 
     def decorate(function: Function) -> Function:
+        if config.DISABLE_JIT:
+            raise RuntimeError("segred's kernels must be compiled; unset NUMBA_DISABLE_JIT")
         name_variant(function, (variant, pointees))
         dispatcher = njit(nogil=True, **OPTIONS)(function)
         with contextlib.suppress(RuntimeError):  # there is no folder to write to

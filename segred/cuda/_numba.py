@@ -4,12 +4,15 @@ import importlib
 import importlib.util
 
 import numpy as np
+from numba import config
 
 INSTALL = "install segred with the extra that matches your driver, segred[cu12] or segred[cu13]"
 
 # Without numba-cuda, `numba.cuda` is an older target that Numba ships.
 if not importlib.util.find_spec("numba_cuda"):
     raise ImportError(f"segred needs numba-cuda to use a GPU: {INSTALL}")
+if config.ENABLE_CUDASIM:
+    raise ImportError("segred's kernels cannot run in Numba's simulator; unset NUMBA_ENABLE_CUDASIM")
 
 # numba-cuda 0.30 registers an overload of np.row_stack, which NumPy 2.5 has removed.
 if not hasattr(np, "row_stack"):

@@ -31,6 +31,8 @@ def fingerprint(array: Any) -> str:
     >>> segred.testing.fingerprint(np.float32([1.0, np.nan]))
     'c638606e1bcc1530306231c6da64c4da'
     """
+    if isinstance(array, tuple | list) and len({str(getattr(each, "dtype", "")) for each in array}) > 1:
+        raise TypeError("array holds arrays of several dtypes, which one would round; take the fingerprint of each")
     values = to_numpy(array)
     digest, flat = hashlib.sha256(f"{values.dtype.name} {list(values.shape)}\n".encode()), values.reshape(-1)
     for start in range(0, flat.size, _BLOCK):

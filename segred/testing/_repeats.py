@@ -1,12 +1,13 @@
 """Repeats a function, and says how its results differ."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from segred._api.trees import map_leaves
+from segred._api.matrices import Matrix
 from segred._dtypes import is_integral, native
 from segred._operands.arguments import as_count
 from segred._operands.arrays import as_array, exported, to_numpy
@@ -43,26 +44,30 @@ def check_deterministic(f: Callable[..., Any], *args: Any, repeats: int = 5) -> 
             raise AssertionError(f"run {run} differs from run 1 in " + "\nand in ".join(reports))
 
 
-def _arrays_in(result: Any) -> dict[str, NDArray[Any]]:
-    arrays: dict[str, NDArray[Any]] = {}
-
-    def collect(name: str, leaf: Any) -> None:
-        for part, array in _stored_parts(leaf).items():
-            arrays[name + part] = to_numpy(exported(as_array(array, name)))
-
-    map_leaves(collect, "result", result)
-    return arrays
+def _arrays_in(value: Any, name: str = "result") -> dict[str, NDArray[Any]]:
+    if (parts := _parts_of(value)) is None:
+        return {name: to_numpy(exported(as_array(value, name)))}
+    return {key: array for suffix, part in parts.items() for key, array in _arrays_in(part, name + suffix).items()}
 
 
-def _stored_parts(leaf: Any) -> dict[str, Any]:
-    """Take apart a sparse array of PyTorch, SciPy or CuPy. Any other array is its own one part."""
-    if str(getattr(leaf, "layout", "")).startswith("torch.sparse"):
-        entries = leaf.detach().to_sparse_coo()
-        return {".indices": entries._indices(), ".values": entries._values()}
-    if hasattr(leaf, "tocoo"):
-        entries = leaf.tocoo()
-        return {".row": entries.row, ".col": entries.col, ".data": entries.data}
-    return {"": leaf}
+def _parts_of(value: Any) -> dict[str, Any] | None:
+    """Take apart what one dense array could not hold without loss, or else return None."""
+    if value is None or getattr(getattr(value, "dtype", None), "itemsize", None) == 0:  # JAX's gradient for integers
+        return {}
+    if isinstance(value, Mapping) or hasattr(value, "columns"):
+        return {f"[{key!r}]": each for key, each in value.items()}
+    if isinstance(value, tuple | list):
+        is_array = isinstance(value, list) and len(set(map(type, value))) == 1 and isinstance(value[0], Number)
+        return None if is_array else {f"[{i}]": each for i, each in enumerate(value)}
+    if isinstance(value, Matrix):
+        return {".shape": list(value.shape), ".indices": value._index_arrays(), ".values": value.values}
+    if str(getattr(value, "layout", "")).startswith("torch.sparse"):
+        entries = value.detach().to_sparse_coo()
+        return {".shape": list(value.shape), ".indices": entries._indices(), ".values": entries._values()}
+    if hasattr(value, "tocoo"):  # SciPy's or CuPy's
+        entries = value.tocoo()
+        return {".shape": list(value.shape), ".row": entries.row, ".col": entries.col, ".data": entries.data}
+    return None
 
 
 def _differences(first: NDArray[Any], later: NDArray[Any]) -> str | None:
@@ -78,7 +83,8 @@ def _differences(first: NDArray[Any], later: NDArray[Any]) -> str | None:
     has_nan = ((one == nan) != (other == nan)).any(1) & is_float
     distances, unit = np.where(has_nan, 0, (np.maximum(*ends) - np.minimum(*ends)).max(1)), " ulp" * is_float
 
-    sizes = [f"by up to {distances.max()}{unit}"] * (not has_nan.all())
+    size = f"by up to {distances.max()}{unit}" if distances.any() else "in the sign of a zero"
+    sizes = [size] * (not has_nan.all())
     sizes += [f"{has_nan.sum()} of them NaN in one run only"] * bool(has_nan.any())
     lines = [", ".join([f"{len(places)} of {first.size} elements", *sizes])]
     for i in sorted({*range(min(3, len(places))), int(distances.argmax())}):  # the first few, and the worst
