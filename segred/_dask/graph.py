@@ -35,10 +35,9 @@ def lazy_reduction(call: Reduce, data: Any, weights: Any, ids: Any) -> da.Array:
     job = tasks.Job(call.reduction, bool(call.deterministic), count, axis)
     token, graph = tokenize(repr((job, call.by, out_chunks)), data, weights, ids), Graph()
     name, groups = f"segment-{call.operation}-{token}", _add_groups(graph, token, call.by, ids)
-    ranked = keeps_rows(call) and not job.reduction.exact
-    earlier = (
-        _add_earlier_counts(graph, token, groups, -(-min(bound, count) // rows)) if ranked else [None] * len(groups)
-    )
+    earlier: list[Any] = [None] * len(groups)
+    if keeps_rows(call) and not job.reduction.exact:
+        earlier = _add_earlier_counts(graph, token, groups, -(-min(bound, count) // rows))
 
     # A segment shrinks to about a run's worth of rows, or to one.
     parts = -(-min(count, bound * (RUN if keeps_rows(call) else 1)) // rows)
@@ -94,8 +93,7 @@ def _add_earlier_counts(graph: Graph, token: str, groups: list[Key], parts: int)
     tree.build(graph, (up,), [(tasks.counts, key) for key in groups], tasks.share_of_table, tasks.merged_counts)
     for level in range(tree.height + 1):
         for node in tree.nodes(level):
-            sources = [(down, *each) for each in tree.parents(node)] + [
-                (up, *each) for each in tree.elder_siblings(node)
-            ]
+            sources = [(down, *each) for each in tree.parents(node)]
+            sources += [(up, *each) for each in tree.elder_siblings(node)]
             graph[down, *node] = tasks.earlier_counts, sources, (up, *node) if tree.splits(level) else None
     return [(down, *node) for node in tree.nodes(0)]

@@ -58,13 +58,12 @@ def _variance_chain(call: Statistic, result: Operand) -> Chain:
     data, wide = Spec.of(call.data), widened(native(call.data.dtype))
     slopes = apply(call._replace(operation=SLOPE, dtype=wide))
     steps = [_weighted_sum(call, data, mapped("conjugate", slopes) if wide.kind == "c" else slopes, wide)]
+    steps = then(steps, "copy", None, widened(call.dtype)) if wide.kind == "c" else steps
     if call.operation == "var":
-        return steps if wide == call.dtype else then(steps, "copy", None, call.dtype)
+        return steps if call.dtype == widened(call.dtype) else then(steps, "copy", None, call.dtype)
     # Too few rows give NaN whatever they hold. A divisor of 0 gives them no gradient.
     divisors = mapped("keep", mapped("add", result, result), mapped("equal", result, result, BOOL))
-    return then(
-        then(steps, "copy", None, divisors.dtype) if wide.kind == "c" else steps, "divide", divisors, call.dtype
-    )
+    return then(steps, "divide", divisors, call.dtype)
 
 
 def _weighed(data: Spec, shares: Operand) -> Step:
