@@ -63,8 +63,7 @@ class DeviceClock:
         return start.elapsed_time(end) / 1000
 
     def hardware(self) -> str:
-        name = self._cuda.get_current_device().name
-        return name.decode() if isinstance(name, bytes) else name
+        return self._cuda.get_current_device().name
 
     def copier(self, size: int) -> Any:
         source, target = (self._cuda.device_array(size, np.uint8) for _ in range(2))

@@ -9,6 +9,7 @@ import re
 import statistics
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -46,9 +47,8 @@ def run(settings: Settings) -> dict[str, Any]:
     bandwidth = copy_bandwidth(settings.device, max(1 << 20, int(_COPIED_BYTES * settings.scale)))
     measured: dict[int, list[dict[str, Any]]] = {}
     errors = []
-    # One case of each family goes first, in case the time runs out. Ctrl-C keeps what there is.
-    progress = tqdm(sorted(range(len(jobs)), key=lambda i: jobs[i][1] not in catalogue.CHARTED), unit="case")
-    with contextlib.suppress(KeyboardInterrupt):
+    progress = tqdm(breadth_first(jobs), unit="case")
+    with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C keeps what there is
         for i in itertools.takewhile(lambda i: time.monotonic() - start <= settings.seconds, progress):
             progress.set_postfix_str(_name(*jobs[i]))
             try:
@@ -72,6 +72,18 @@ def run(settings: Settings) -> dict[str, Any]:
         "skipped": [_name(*job) for i, job in enumerate(jobs) if i not in measured],
         "errors": errors,
     }
+
+
+def breadth_first(jobs: list[tuple[Any, Case]]) -> list[int]:
+    """Return the order in which to run jobs if time may run out: the families take turns, with charted cases first."""
+    seen, turns = Counter[object](), {}
+    for i in sorted(range(len(jobs)), key=lambda i: jobs[i][1] not in catalogue.CHARTED):
+        suite, case = jobs[i]
+        is_variant = suite in (suites.Variations, suites.ExactSums, suites.FirstCall)
+        family = suite if is_variant else (suite, type(case), getattr(case, "operation", None))
+        turns[i] = seen[family], is_variant
+        seen[family] += 1
+    return sorted(turns, key=turns.__getitem__)
 
 
 def _name(suite: Any, case: Case) -> str:

@@ -5,6 +5,7 @@ Word counts are skewed: "the" has thousands of rows, and most words have one or 
 """
 
 import hashlib
+import importlib.util
 import os
 import re
 import timeit
@@ -39,7 +40,7 @@ def main() -> None:
         return table
 
     def with_segred(rows: Any = gradients) -> Any:
-        return segred.unsorted_segment_sum(rows, tokens, len(words), deterministic=True)
+        return segred.unsorted_segment_sum(rows, tokens, len(words))
 
     truth = with_numpy(np.float64)
     contestants: dict[str, Callable[[], Any]] = {"np.add.at": with_numpy, "segred": with_segred}
@@ -55,10 +56,17 @@ def main() -> None:
     for threads in (1, 2, 3, 8):
         os.environ["SEGRED_NUM_THREADS"] = str(threads)
         show_hash(f"CPU, {threads} thread{'s' * (threads > 1)}", with_segred())
-    if segred.cuda.is_available():
-        show_hash("GPU", with_segred(segred.cuda.to_device(gradients)))
-    else:
-        print("  (no GPU was found)")
+    if not segred.cuda.is_available():
+        print("  (no GPU can be used; python -m segred says why)")
+        return
+    show_hash("GPU", with_segred(segred.cuda.to_device(gradients)))
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        if torch.cuda.is_available():
+            table = torch.zeros(len(words), WIDTH, device="cuda", requires_grad=True)
+            segred.gather(table, torch.from_numpy(tokens).cuda()).backward(torch.from_numpy(gradients).cuda())
+            show_hash("GPU, PyTorch", table.grad)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ from segred._api.vjp import vjp
 from segred._determinism import deterministic_mode
 from segred._operands.arrays import to_numpy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "COO",

@@ -40,8 +40,7 @@ def _gpus() -> dict[str, Any]:
 
     gpus = {f"GPU {gpu.id}": gpu for gpu in cuda.gpus}
     for title, gpu in gpus.items():
-        name = gpu.name.decode() if isinstance(gpu.name, bytes) else gpu.name
-        print(f"{title}: {name}, compute capability {'.'.join(map(str, gpu.compute_capability))}")
+        print(f"{title}: {gpu.name}, compute capability {'.'.join(map(str, gpu.compute_capability))}")
     return gpus
 
 

@@ -12,10 +12,11 @@ import numpy as np
 # One variable reaches only the functions with "segment" in their name.
 SEGMENTS, OTHERS = "segments", "others"
 EXACT = "exact"  # a setting that is deterministic, and has sums rounded only once
-_TURNED_ON_BY = {
+_TENSORFLOW_VARIABLES = {
     SEGMENTS: ("TF_DETERMINISTIC_OPS", "TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS"),
     OTHERS: ("TF_DETERMINISTIC_OPS",),
 }
+_ATOMIC_SEGMENTS = "TF_USE_ATOMIC_SEGMENT_REDUCTIONS"
 
 _mode: ContextVar[bool | None] = ContextVar("segred.deterministic_mode", default=None)
 _WORDS = {"1": True, "true": True, "0": False, "false": False, "": None}
@@ -25,9 +26,10 @@ _WORDS = {"1": True, "true": True, "0": False, "false": False, "": None}
 def deterministic_mode(flag: bool) -> Iterator[None]:
     """Set the default of `deterministic` within a ``with`` block, for this thread or asyncio task.
 
-    The innermost block wins over the environment variables, and an argument wins over the block.
+    Determinism is on unless something turns it off, which on a GPU selects the atomic kernels. The innermost block wins
+    over the environment variables, and an argument wins over the block.
 
-    >>> with segred.deterministic_mode(True):
+    >>> with segred.deterministic_mode(False):
     ...     segred.segment_sum([1.0, 2.0, 4.0], [0, 0, 1])
     array([3., 4.])
     """
@@ -74,10 +76,17 @@ def default_with_source(kind: str, by_library: bool = False) -> tuple[bool, str]
         return flag, "deterministic_mode"
     if (flag := _variable("SEGRED_DETERMINISTIC")) is not None:
         return flag, "SEGRED_DETERMINISTIC"
-    for name in _TURNED_ON_BY[kind]:
-        if _variable(name):
-            return True, name
-    return by_library, "the array's library" if by_library else "the default (SEGRED_DETERMINISTIC=1 turns it on)"
+    flags = {name: _variable(name) for name in _TENSORFLOW_VARIABLES[kind]}
+    if by_library:
+        flags["the array's library"] = True
+    if kind == SEGMENTS and _variable(_ATOMIC_SEGMENTS):
+        flags[_ATOMIC_SEGMENTS] = False
+    # Any request for determinism wins over any against it.
+    for wanted in (True, False):
+        for source, flag in flags.items():
+            if flag is wanted:
+                return wanted, source
+    return True, "the default"
 
 
 def _variable(name: str) -> bool | None:

@@ -1,6 +1,6 @@
 """Sends a call of a primitive to the library that must see it, or else straight to a backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from segred._determinism import EXACT, OTHERS, as_flag, resolve_setting
@@ -92,6 +92,18 @@ def is_inert(array: Operand) -> bool:
 
 def may_keep(array: Operand) -> bool:
     return not isinstance(array, Foreign) or array.library.may_keep(array.raw)
+
+
+def kept(array: Operand) -> Any:
+    """Export an array that a `Segments` or a matrix will hold, for later calls on any stream to read."""
+    if isinstance(array, Foreign) and may_keep(array):
+        array.library.publish(array.raw)
+    return exported(array)
+
+
+def place_of(array: Operand) -> Hashable:
+    """Return what is equal for arrays of one kind on one device."""
+    return array.library.place_of(array.raw) if isinstance(array, Foreign) else type(array).__name__
 
 
 def placed_like(array: Operand, like: Operand) -> Operand:

@@ -52,6 +52,12 @@ def widened(dtype: DType) -> DType:
     return UINT8 if dtype == BOOL else dtype
 
 
+def arithmetic_type(operand: DType, result: DType) -> DType:
+    """Return the type in which to add and multiply, on the way from an operand to a result."""
+    floats = [widened(native(each)) for each in (operand, result) if not is_integral(each)]
+    return np.result_type(*floats) if floats else INT64 if result == BOOL else native(result)
+
+
 def component(dtype: DType) -> DType:
     """Return the type of a complex number's parts; any other type is its own."""
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype

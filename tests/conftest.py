@@ -1,4 +1,8 @@
+import functools
 import gc
+import importlib
+import os
+from collections import Counter
 from typing import NamedTuple
 
 import hypothesis
@@ -14,8 +18,32 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+# Each worker's JAX would otherwise take three quarters of the GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# What makes an array on a GPU, for the tests with each marker.
+GPU_PROBES = {
+    "cuda": lambda: segred.cuda.to_device([0]),
+    "torch": lambda: importlib.import_module("torch").empty(1, device="cuda"),
+    "jax": lambda: importlib.import_module("jax").devices("gpu"),
+    "cupy": lambda: importlib.import_module("cupy").empty(1),
+}
+
+
 def pytest_addoption(parser):
-    parser.addoption("--require-cuda", action="store_true", help="fail the CUDA tests if there is no device")
+    parser.addoption("--require-cuda", action="store_true", help="fail the CUDA tests that would be skipped")
+    parser.addoption("--breadth-first", action="store_true", help="run a case of every test before any test's second")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--breadth-first"):
+        cases, tests, turns = Counter(), {}, {}
+        for item in items:
+            siblings = tests.setdefault(item.path, {})
+            turns[item] = cases[item.path, item.originalname], siblings.setdefault(item.originalname, len(siblings))
+            cases[item.path, item.originalname] += 1
+        items.sort(key=turns.get)
 
 
 def pytest_collection_finish():
@@ -24,12 +52,18 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+@functools.cache
+def why_no_gpu(marker):
+    try:
+        GPU_PROBES[marker]()
+    except (ImportError, RuntimeError, AssertionError) as error:
+        return f"{marker}: {' '.join(str(error).split())}"
+    return None
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        try:
-            segred.cuda.to_device([0])
-        except (ImportError, RuntimeError) as error:
-            reason = " ".join(str(error).split())
+    for marker in GPU_PROBES if item.get_closest_marker("cuda") else ():
+        if item.get_closest_marker(marker) and (reason := why_no_gpu(marker)):
             (pytest.fail if item.config.getoption("--require-cuda") else pytest.skip)(reason)
 
 
@@ -67,7 +101,8 @@ def rng():
 
 @pytest.fixture(autouse=True)
 def _no_settings(monkeypatch):
-    for name in ("SEGRED_DETERMINISTIC", "TF_DETERMINISTIC_OPS", "TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS"):
+    segment_variables = (f"TF_USE_{kind}_SEGMENT_REDUCTIONS" for kind in ("DETERMINISTIC", "ATOMIC"))
+    for name in ("SEGRED_DETERMINISTIC", "TF_DETERMINISTIC_OPS", *segment_variables):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -77,3 +112,10 @@ def settings(monkeypatch):
     seen, backend_for = [], _dispatch.backend_for
     monkeypatch.setattr(_dispatch, "backend_for", lambda *args: seen.extend(args[1:2]) or backend_for(*args))
     return seen
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()

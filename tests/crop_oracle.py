@@ -19,6 +19,8 @@ def _axis(first, last, pixels, samples):
         at = f32(0.5) * (first + last) * extent
     else:
         at = first * extent + np.arange(samples, dtype=f32) * ((last - first) * extent / f32(samples - 1))
+    at = np.where((first <= 1) & (last <= 1), np.minimum(at, extent), at)
+    at = np.where((first >= 0) & (last >= 0), np.maximum(at, 0), at)
     inside = (at >= 0) & (at <= extent)
     at = np.where(inside, at, f32(0))
     return inside, np.floor(at).astype(int), np.ceil(at).astype(int), at - np.floor(at)

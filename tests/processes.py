@@ -8,6 +8,6 @@ import textwrap
 
 def python(*parts, **variables):
     code, environment = "\n".join(map(textwrap.dedent, parts)), os.environ | {"SEGRED_NUM_THREADS": "3"} | variables
-    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=300)
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -71,17 +73,52 @@ def test_the_ratio_is_to_the_quickest_peer():
     assert report.best_peer({"values": {"segred": 2.0, "JAX": 3.0, "SciPy": 8.0}}) == ("JAX", 1.5)
 
 
-@pytest.mark.cuda
-def test_the_gpu_runners_command(tmp_path):
-    options = "--output", tmp_path, "--tests", "test_results_are_numba_arrays", "--scale", 0.0002, "--rounds", 1
-    command = [
-        sys.executable,
-        "-m",
-        "bench.gpu_runner",
-        *map(str, options),
-        "-k",
-        "^Reductions: sum 1M x 64 .*k, sorted$",
+def test_every_family_is_measured_before_any_second_case():
+    jobs = list(runner._jobs(runner.Settings("cuda")))
+    first = [jobs[i] for i in runner.breadth_first(jobs)[:16]]
+    assert {suite for suite, _ in first} == {suite for suite, _ in jobs}
+    assert {type(case) for _, case in first} == {type(case) for _, case in jobs}
+    assert len({case.operation for suite, case in first if suite is suites.Crops}) == 3
+
+
+def pytest_output(*arguments):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+
+
+def test_every_file_and_test_is_reached_before_any_second_case():
+    names = [
+        line for line in pytest_output("-m", "cuda", "--breadth-first", "--collect-only").splitlines() if "::" in line
     ]
-    assert subprocess.run(command, cwd=ROOT).returncode == 0
+    for separator in "::", "[":
+        parts = [name.split(separator)[0] for name in names]
+        assert set(parts[: len(set(parts))]) == set(parts)
+    assert {f"tests/test_{name}.py" for name in ("torch", "jax", "cupy")} <= {name.split("::")[0] for name in names}
+
+
+@pytest.mark.cuda
+def test_requiring_cuda_fails_a_framework_that_has_no_gpu(tmp_path, monkeypatch):
+    (tmp_path / "cupy.py").write_text("raise ImportError('no CuPy here')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    selection = "-m", "cuda", "tests/test_cupy.py::test_work_and_memory_are_cupys"
+    assert "1 skipped" in pytest_output(*selection)
+    assert "Failed: cupy: no CuPy here" in pytest_output(*selection, "--require-cuda")
+
+
+@pytest.mark.cuda
+def test_the_gpu_runners_command(tmp_path, monkeypatch):
+    sanitizer = tmp_path / "compute-sanitizer"
+    sanitizer.write_text('#!/bin/sh\necho "$@"\n[ "$2" != racecheck ]\n')
+    sanitizer.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    options = "--output", tmp_path, "--tests", "test_results_are_numba_arrays", "--scale", 0.0002, "--rounds", 1
+    command = sys.executable, "-m", "bench.gpu_runner", *map(str, options), "--limit", "1800"
+    ran = subprocess.run(
+        [*command, "-k", "^Reductions: sum 1M x 64 .*k, sorted$"], cwd=ROOT, capture_output=True, text=True
+    )
+    verdicts = dict(re.findall(r"(\S+): (\w+); see", ran.stdout))
+    passed = dict.fromkeys(["segred", "memcheck", "synccheck", "tests", "warm-up", "bench"], "passed")
+    assert (ran.returncode, verdicts) == (1, passed | {"racecheck": "failed"})
+    assert "-m segred --require-cuda" in (tmp_path / "memcheck.log").read_text()
     assert "1 passed" in (tmp_path / "tests.log").read_text()
     assert "segred, atomic" in json.loads((tmp_path / "results.json").read_text())["results"][0]["values"]

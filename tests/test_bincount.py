@@ -19,7 +19,7 @@ X = np.int32([3, 0, 3, 1])
     ],
 )
 def test_the_number_of_bins(device, deterministic, options, want):
-    assert_same_bits(device.call("bincount", X, deterministic=deterministic, **options), np.int32(want))
+    assert_same_bits(device.call("bincount", X, deterministic=deterministic, **options), np.int64(want))
     got = device.call("bincount", X, np.full(4, 0.5, np.float32), deterministic=deterministic, **options)
     assert_same_bits(got, np.float32(want) / 2)
 
@@ -30,14 +30,14 @@ def test_length_drops_even_the_largest_integers(device, deterministic):
 
 
 def test_no_values(device, deterministic):
-    assert_same_bits(device.call("bincount", X[:0], deterministic=deterministic), np.int32([]))
-    assert_same_bits(device.call("bincount", X[:0], minlength=2, deterministic=deterministic), np.int32([0, 0]))
+    assert_same_bits(device.call("bincount", X[:0], deterministic=deterministic), np.int64([]))
+    assert_same_bits(device.call("bincount", X[:0], minlength=2, deterministic=deterministic), np.int64([0, 0]))
 
 
 def test_weights_have_the_bits_of_a_segment_sum(device, rng):
     x, weights = (rng.zipf(1.3, 20_000) % 700).astype(np.uint16), wild(rng, 20_000)
     assert_same_bits(device.call("bincount", x, weights, length=600), reduce("sum", weights, x, 600))
-    assert_same_bits(device.call("bincount", x), np.bincount(x).astype(np.int32))
+    assert_same_bits(device.call("bincount", x), np.bincount(x))
 
 
 def test_either_array_decides_the_device(device):

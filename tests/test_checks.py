@@ -182,7 +182,7 @@ def test_the_report(device, report, monkeypatch, tmp_path):
     assert status == 0, text
     assert f"numpy {np.__version__}" in text
     assert "segment functions: on, from TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS" in text
-    assert "other functions: off, from the default" in text
+    assert "other functions: on, from the default" in text
     lines = [line for line in text.splitlines() if line.startswith({"cpu": "CPU, ", "cuda": "GPU 0, "}[device.name])]
     assert [line.split(": ")[1] for line in lines] == ["ok"] * len(_pinned.FAMILIES)
 

@@ -89,10 +89,25 @@ def test_the_box_gradient_is_the_slope(rng):
     np.testing.assert_allclose(segred.crop_and_resize_grad_boxes(grads, image, box, [0])[0], want, rtol=1e-4)
 
 
-def test_rounding_decides_the_edge_and_halves_round_up(device):
-    column = np.arange(8, dtype=np.float32).reshape(1, 8, 1, 1)
-    assert device.call(CROP, column, WHOLE, FIRST, (14, 1), "bilinear", -1).ravel()[-1] == -1
-    assert device.call(CROP, column[:, :4], WHOLE, FIRST, (7, 1), "nearest").ravel().tolist() == [0, 1, 1, 2, 2, 3, 3]
+@pytest.mark.parametrize("method", ["bilinear", "nearest"])
+@pytest.mark.parametrize("box", [[0, 0, 1, 1], [1, 1, 0, 0]], ids=str)
+@pytest.mark.parametrize(("side", "samples", "depth"), [(448, 224, 1), (8, 14, 40)])
+def test_rounding_takes_no_sample_out_of_the_image(device, deterministic, method, box, side, samples, depth):
+    image, grads = (np.ones((1, each, each, depth), np.float32) for each in (side, samples))
+    assert_same_bits(device.call(CROP, image, [box], FIRST, (samples, samples), method), grads)
+    gradient = device.call(IMAGE, grads, [box], FIRST, image.shape, method, deterministic=deterministic)
+    assert gradient.sum(dtype=float) == pytest.approx(grads.size, rel=1e-6)
+
+
+def test_a_box_that_crosses_the_edge_leaves_the_image(device):
+    image, beyond = np.ones((1, 8, 1, 1), np.float32), np.nextafter(np.float32(1), 2)
+    crops = device.call(CROP, image, [[0, 0, beyond, 1], [-1e-9, 0, 1, 1]], [0, 0], (2, 1))
+    assert crops.ravel().tolist() == [1, 0, 0, 1]
+
+
+def test_halves_round_up(device):
+    column = np.arange(4, dtype=np.float32).reshape(1, 4, 1, 1)
+    assert device.call(CROP, column, WHOLE, FIRST, (7, 1), "nearest").ravel().tolist() == [0, 1, 1, 2, 2, 3, 3]
 
 
 def test_the_box_gradient_uses_the_forward_coordinates(device):

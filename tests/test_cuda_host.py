@@ -64,10 +64,50 @@ def test_work_goes_to_the_stream_of_the_data(numba_cuda, launch_streams, determi
     assert segred.to_numpy(result).tolist() == [2, 5]
 
 
-def test_a_result_names_the_default_stream_if_the_data_did():
-    result = segred.unsorted_segment_sum(foreign(to_device(DATA), stream=1), IDS, 2, validate=False)
-    assert result.__cuda_array_interface__["stream"] == 1
-    assert segred.to_numpy(result).tolist() == [2, 5]
+@pytest.mark.parametrize("stream", [None, 1])
+def test_a_result_on_the_default_stream_names_it(numba_cuda, stream):
+    result = segred.unsorted_segment_sum(foreign(to_device(DATA), stream=stream), IDS, 2, validate=False)
+    assert result.__cuda_array_interface__["stream"] == result[1:].__cuda_array_interface__["stream"] == 1
+    assert result.copy_to_host(numba_cuda.pinned_array(2, np.float32)).tolist() == [2, 5]
+
+
+def test_a_count_may_be_a_device_scalar_with_no_index_method():
+    assert segred.unsorted_segment_sum(to_device(DATA), IDS, to_device(np.array(3))).shape == (3,)
+    for count in (np.array(3.0), np.array(True), np.array([3])):
+        with pytest.raises(TypeError, match="num_segments must be an integer"):
+            segred.unsorted_segment_sum(to_device(DATA), IDS, to_device(count))
+
+
+def test_running_out_of_memory_first_frees_what_numba_has_dropped(numba_cuda, monkeypatch):
+    from segred.cuda._numba import driver
+
+    data, ids, allocate = to_device(DATA), to_device(IDS), driver.cuMemAllocAsync
+    pending, full = numba_cuda.current_context().memory_manager.deallocations, driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+    monkeypatch.setattr(driver, "cuMemAllocAsync", lambda *args: (full, 0) if len(pending) else allocate(*args))
+    pending.clear()
+    numba_cuda.device_array(9)
+    assert len(pending) == 1
+    assert segred.to_numpy(segred.unsorted_segment_sum(data, ids, 2)).tolist() == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("compiler", "linker", "capability", "message"),
+    [
+        ((13, 0), (13, 0), (7, 0), r"is 7\.0, and with CUDA 13 that must be at least 7\.5; segred\[cu12\]"),
+        ((13, 5), (13, 0), (9, 0), r"nvJitLink 13\.0 cannot link .* pip install 'nvidia-nvvm==13\.0\.\*'"),
+    ],
+)
+def test_a_gpu_that_the_toolchain_cannot_serve_is_unavailable(monkeypatch, compiler, linker, capability, message):
+    from segred.cuda import _device, _toolchain
+
+    assert _toolchain._releases()[2] == ((7, 5) if _toolchain._releases()[0] >= (13,) else (7, 0))
+    context = SimpleNamespace(device=SimpleNamespace(name="GPU", compute_capability=capability))
+    monkeypatch.setattr(_toolchain, "_releases", lambda: (compiler, linker, (7, 5)))
+    monkeypatch.setattr(_device, "_primary_context", lambda number: context)
+    monkeypatch.setattr(_device, "_devices", {})
+    assert not segred.cuda.is_available()
+    with pytest.raises(RuntimeError, match=message):
+        to_device(DATA)
 
 
 def test_pinned_operands_are_not_read_after_the_call(numba_cuda, monkeypatch):

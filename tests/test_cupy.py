@@ -1,5 +1,7 @@
 """These need CuPy and a real GPU."""
 
+import importlib
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -8,13 +10,16 @@ from programs import ALL_PROGRAMS, COLS, ROWS, by_vjp, hard_arguments
 
 import segred
 
-cupy = pytest.importorskip("cupy")
-sparse = pytest.importorskip("cupyx.scipy.sparse")
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.cupy]
+
+
+@pytest.fixture
+def cupy():
+    return importlib.import_module("cupy")
 
 
 @pytest.mark.parametrize("name", ALL_PROGRAMS)
-def test_it_has_the_bits_of_numpy(rng, name):
+def test_it_has_the_bits_of_numpy(cupy, rng, name):
     program = ALL_PROGRAMS[name]
     arguments = hard_arguments(program, np.float32, rng)
     (_, wanted), (_, got) = (
@@ -26,7 +31,8 @@ def test_it_has_the_bits_of_numpy(rng, name):
 
 
 @pytest.mark.parametrize("form", ["csr", "csc", "coo", "dia"])
-def test_sparse_matrices(rng, form):
+def test_sparse_matrices(cupy, rng, form):
+    sparse = importlib.import_module("cupyx.scipy.sparse")
     a, b = scipy.sparse.coo_matrix((wild(rng, 6), (ROWS, COLS)), (4, 3)).asformat(form), wild(rng, (4, 5))
     on_device = (
         sparse.dia_matrix((cupy.asarray(a.data), cupy.asarray(a.offsets)), a.shape)
@@ -37,7 +43,7 @@ def test_sparse_matrices(rng, form):
     assert_same_bits(got.get(), segred.sparse_dense_matmul(a, b, True))
 
 
-def test_work_and_memory_are_cupys(rng):
+def test_work_and_memory_are_cupys(cupy, rng):
     data, ids, pool = wild(rng, (200_000, 64)), rng.integers(0, 9, 200_000), cupy.get_default_memory_pool()
     with cupy.cuda.Stream(non_blocking=True):
         doubled, on_device = cupy.asarray(data) * 2, cupy.asarray(ids)

@@ -57,6 +57,25 @@ def test_three_levels_and_many_short_segments(rng, lengths):
     )
 
 
+def test_the_bits_are_those_in_memory_by_default(rng):
+    assert_as_in_memory(rng, "unsorted_segment_sum", wild(rng, 3000), rng.integers(0, 3, 3000), 3)
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype"), [(np.int8, None), (np.int8, np.int8), (np.int32, np.float32), ("f4", "f8"), ("f8", bfloat16)]
+)
+@pytest.mark.parametrize("operation", ["sum", "mean"])
+def test_dtypes(rng, operation, source, dtype):
+    data, ids = wild(rng, (900, 2), np.float64).astype(source), rng.integers(0, 2, 900)
+    for weights in (None, rng.integers(1, 300, 900)):
+        assert_as_in_memory(rng, f"unsorted_segment_{operation}", data, ids, 2, weights=weights, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", [None, np.float32, bool])
+def test_counts_of_bools(rng, dtype):
+    assert_as_in_memory(rng, "bincount", rng.random(900) < 0.5, length=3, dtype=dtype)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16, np.complex64])
 def test_exact_sums_of_hard_terms(rng, dtype):
     assert_as_in_memory(rng, "unsorted_segment_sum", *hard_segments(rng, [0, 9, 400], (), dtype), exact=True)

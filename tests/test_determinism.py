@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from layouts import placed
 from oracle import wild
 
 import segred
@@ -11,6 +12,7 @@ from segred._determinism import SEGMENTS
 from segred._dispatch import settle
 
 OWN, TF, TF_SEGMENT = "SEGRED_DETERMINISTIC", "TF_DETERMINISTIC_OPS", "TF_USE_DETERMINISTIC_SEGMENT_REDUCTIONS"
+TF_ATOMIC = "TF_USE_ATOMIC_SEGMENT_REDUCTIONS"
 
 
 def is_deterministic(argument):
@@ -20,7 +22,7 @@ def is_deterministic(argument):
 @pytest.mark.parametrize(
     ("variables", "want"),
     [
-        ({}, False),
+        ({}, True),
         ({OWN: "1"}, True),
         ({OWN: "TRUE"}, True),
         ({OWN: "False", TF: "1", TF_SEGMENT: "1"}, False),
@@ -28,6 +30,11 @@ def is_deterministic(argument):
         ({TF: "0", TF_SEGMENT: "1"}, True),
         ({TF: "1", TF_SEGMENT: "0"}, True),
         ({TF: "0"}, False),
+        ({TF_SEGMENT: "false"}, False),
+        ({TF_ATOMIC: "1"}, False),
+        ({TF_ATOMIC: "0"}, True),
+        ({TF_ATOMIC: "1", TF: "1"}, True),
+        ({TF_ATOMIC: "1", OWN: "1"}, True),
     ],
 )
 def test_variables(monkeypatch, variables, want):
@@ -36,7 +43,7 @@ def test_variables(monkeypatch, variables, want):
     assert is_deterministic(None) is want
 
 
-@pytest.mark.parametrize("name", [OWN, TF, TF_SEGMENT, "SEGRED_NUM_THREADS"])
+@pytest.mark.parametrize("name", [OWN, TF, TF_SEGMENT, TF_ATOMIC, "SEGRED_NUM_THREADS"])
 def test_a_bad_variable_is_named(monkeypatch, name):
     monkeypatch.setenv(name, "yes")
     with pytest.raises(ValueError, match=f"{name} must be .*'yes'"):
@@ -59,8 +66,8 @@ def test_the_argument_beats_the_innermost_block_which_beats_the_variables(monkey
 def test_a_block_does_not_reach_other_threads():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
-        with segred.deterministic_mode(True):
-            assert not pool.submit(is_deterministic, None).result()
+        with segred.deterministic_mode(False):
+            assert pool.submit(is_deterministic, None).result()
 
 
 def test_a_string_is_not_a_flag():
@@ -70,10 +77,11 @@ def test_a_string_is_not_a_flag():
         pass
 
 
-def test_the_segment_variable_reaches_only_segment_functions(monkeypatch):
-    monkeypatch.setenv(TF_SEGMENT, "yes")
+@pytest.mark.parametrize("name", [TF_SEGMENT, TF_ATOMIC])
+def test_the_segment_variables_reach_only_segment_functions(monkeypatch, name):
+    monkeypatch.setenv(name, "yes")
     assert segred.bincount([0]).tolist() == [1]
-    with pytest.raises(ValueError, match=TF_SEGMENT):
+    with pytest.raises(ValueError, match=name):
         segred.unique_segment_sum([1.0], [0])
 
 
@@ -102,6 +110,12 @@ def test_only_nondeterministic_calls_vary(rng, name):
     def distinct_results():
         return len({segred.to_numpy(call()).tobytes() for _ in range(8)})
 
-    assert distinct_results() > 1
-    with segred.deterministic_mode(True):
-        assert distinct_results() == 1
+    assert distinct_results() == 1
+    with segred.deterministic_mode(False):
+        assert distinct_results() > 1
+
+
+def test_by_default_a_total_grows_past_two_to_the_24(device):
+    count = (1 << 24) + (1 << 16)
+    ones = placed(device, np.broadcast_to(np.float32(1), count))
+    assert device.take(segred.unsorted_segment_mean(ones, device.put(np.zeros(count, np.int8)), 1)).tolist() == [1]

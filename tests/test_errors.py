@@ -70,6 +70,16 @@ def test_errors(device, deterministic, function, args, kwargs, error, message):
         device.call(function, *args, deterministic=deterministic, **kwargs)
 
 
+class Variable:
+    """Like netCDF's."""
+
+    def __array__(self, dtype=None, copy=None):
+        return np.ma.array([1, 9e36], mask=[False, True])
+
+    def __repr__(self):
+        return "Variable()"
+
+
 @pytest.mark.parametrize(
     "data",
     [
@@ -80,6 +90,8 @@ def test_errors(device, deterministic, function, args, kwargs, error, message):
         np.ma.array([1, 2]),
         [[np.ma.array([1])], [np.ma.array([2])]],
         [1.0, np.ma.masked],
+        Variable(),
+        [Variable(), Variable()],
     ],
     ids=repr,
 )

@@ -69,7 +69,7 @@ def test_equals_fsum(values, cancelled):
         (np.float16, [65504, 16, -(2.0**-24)], 65504),
         (bfloat16, [256, 1, 2.0**-100], 258),
         (bfloat16, [3e38] * 3, INF),
-        (np.int8, [127, 1], -128),
+        (np.int64, [2**62, 1], 2**62 + 1),
     ],
 )
 def test_literal_sums(device, dtype, values, want):

@@ -106,7 +106,7 @@ def test_a_table_of_more_than_two_billion_elements(device, deterministic):
 
 def test_more_than_two_billion_terms():
     ones = np.broadcast_to(np.int8(1), (2**16, 2**15 + 64))
-    assert (segred.segment_sum(ones, ids_of_lengths([2**16 - 3, 3])) == [[-3], [3]]).all()
+    assert (segred.segment_sum(ones, ids_of_lengths([2**16 - 3, 3])) == [[2**16 - 3], [3]]).all()
 
 
 @settings(max_examples=60)

@@ -1,19 +1,23 @@
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.test_util import check_grads
 from oracle import assert_same_bits, bfloat16, wild
+from processes import python
 from programs import ALL_PROGRAMS, COLS, INDPTR, PROGRAMS, ROWS, UNSORTED, by_vjp, hard_arguments
 
 import segred
+from segred._frameworks import jax_library
 
-needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="JAX has no GPU")
+pytestmark = pytest.mark.jax
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
 def platform(request):
-    with jax.default_device(jax.devices(request.param)[0]), segred.deterministic_mode(True):
+    with jax.default_device(jax.devices(request.param)[0]):
         yield request.param
 
 
@@ -116,9 +120,116 @@ def test_pytrees(platform, rng, put):
 
 def test_garbled_pytrees_never_stray(platform):
     segments, data = segred.Segments(jnp.asarray(UNSORTED)), jnp.ones((6, 64))
-    assert not segred.segment_sum(data, jax.tree.map(lambda x: x * 10**7, segments)).any()
+    assert not segred.segment_sum(data, jax.tree.map(lambda x: x * 10**7, segments), validate=False).any()
     with pytest.raises(ValueError, match="segment_ids was rebuilt with an array of shape"):
         segred.segment_sum(data, jax.tree.map(lambda x: x[:1], segments))
+
+
+STRUCTURES = {
+    "CSR": lambda put: segred.CSR((put(np.ones(2, np.float32)), put([0, 1]), put([0, 2, 2])), (2, 9)),
+    "COO": lambda put: segred.COO((put(np.ones(2, np.float32)), put([1, 0]), put([0, 1])), (9, 9)),
+    "Segments": lambda put: segred.Segments(put([0, -1, 0, *[-1] * 6]), 9),
+    "sorted Segments": lambda put: segred.Segments(put([0] * 9), 9),
+    "offsets": lambda put: segred.Segments.from_offsets(put([0, 4, 9])),
+}
+
+
+@pytest.mark.parametrize("change", [lambda x: x * 2, lambda x: x + 1, lambda x: x * 0], ids=["2x", "x+1", "0x"])
+@pytest.mark.parametrize("put", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_a_pytree_whose_indices_were_changed_is_an_error(platform, name, put, change):
+    def use(structure, validate=True):
+        if isinstance(structure, segred.Segments):
+            return segred.unsorted_segment_sum(jnp.ones(9), structure, validate=validate)
+        return segred.sparse_dense_matmul(structure, jnp.ones(9), validate=validate)
+
+    sound = STRUCTURES[name](put)
+    changed, message = jax.tree.map(change, sound), "was rebuilt from index arrays|must start at 0|ends at"
+    with pytest.raises(Exception, match=message):
+        use(changed).block_until_ready()
+    with pytest.raises(Exception, match=message):
+        jax.jit(use)(changed).block_until_ready()
+    assert use(changed, validate=False).shape == use(sound).shape
+    assert jax.jit(use)(sound).tolist() == use(sound).tolist()
+
+
+def test_with_values_under_grad(platform):
+    a = segred.CSR((np.ones(6), COLS, INDPTR), (4, 3))
+    gradient = jax.grad(lambda values: segred.sparse_dense_matmul(a.with_values(values), jnp.array([1.0, 2, 4])).sum())
+    assert gradient(jnp.ones(6)).tolist() == jax.jit(gradient)(jnp.ones(6)).tolist() == [2, 1, 2, 4, 1, 4]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "compiled"])
+def test_host_operands_are_not_narrowed(platform, wrap):
+    large, data, ids = np.int64([9e9, 3e9]), jnp.array([10.0, 20.0]), jnp.array([0, 0])
+    a = segred.COO((large, [0, 0], [0, 1]), (1, 2))
+
+    def mean(x):
+        return segred.segment_mean(x, [0, 0], weights=large)[0]
+
+    for function, argument, want in [
+        (mean, data, 12.5),
+        (jax.grad(mean), data, [0.75, 0.25]),
+        (jax.vmap(mean), data[None], [12.5]),
+        (lambda x: segred.segment_mean(x, [0, 0], weights=large), jnp.array([10, 30]), [15]),
+        (lambda b: segred.sparse_dense_matmul(a, b), data, [1.5e11]),
+        (lambda a: segred.sparse_dense_matmul(a, data), a, [1.5e11]),
+        (lambda ids: segred.unsorted_segment_mean(large, ids, 1), ids, [6e9]),
+        (lambda ids: segred.segment_var(1e9 + np.array([0, 1]), ids, 1), ids, [0.25]),
+        (lambda ids: segred.bincount(ids, large, length=1, dtype=jnp.float32), ids, [12e9]),
+    ]:
+        np.testing.assert_allclose(wrap(function)(argument), want, rtol=1e-6)
+    with pytest.raises(ValueError, match=r"weights runs from 3000000000 to 9000000000, .* x64"):
+        wrap(lambda x: segred.segment_sum(x, [0, 0], weights=large))(ids)
+
+
+def test_integer_sums_narrow_to_a_type_that_holds_their_terms(platform):
+    for data, want in (np.int8([100, 100]), np.int32([200])), (np.uint32([3e9, 1]), np.uint32([3e9 + 1])):
+        for function in (segred.segment_sum, jax.jit(segred.segment_sum, static_argnums=2)):
+            assert_same_bits(np.asarray(function(jnp.asarray(data), jnp.array([0, 0]), 1)), want)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float64])
+def test_a_dtype_and_its_gradient(platform, dtype):
+    def loss(x, weights):
+        return segred.segment_mean(x, [0, 0], weights=weights, dtype=dtype)[0]
+
+    out, gradients = jax.jit(jax.value_and_grad(loss, (0, 1)))(jnp.array([2.0, 6.0]), jnp.array([3.0, 1.0]))
+    assert (out.dtype, out.item()) == (jax.dtypes.canonicalize_dtype(dtype), 3)
+    assert [each.tolist() for each in gradients] == [[0.75, 0.25], [-0.25, 0.75]]
+
+
+def test_an_eager_gradient_through_a_callback_keeps_a_bad_ids_error(platform, monkeypatch):
+    # Eager calls on a GPU take the callback. On the CPU, only a large one is left to run by itself.
+    monkeypatch.setattr(jax_library.LIBRARY, "is_on_gpu", lambda raw: True)
+    x, ids = jnp.ones(1 << 20), jnp.zeros(1 << 20, int).at[1].set(5)
+    with pytest.raises(Exception, match=r"segment_ids\[1\] is 5"):
+        jax.grad(lambda x: segred.unsorted_segment_sum(x, ids, 3).sum())(x)
+
+
+def test_sharded_and_replicated_arrays_have_one_buffer_to_view():
+    assert (
+        python("""
+        import jax, numpy as np
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 2)
+        from segred._frameworks.jax_library import on_one_device
+        for spec in jax.P(), jax.P("d"):
+            spread = jax.device_put(np.arange(4), jax.NamedSharding(jax.make_mesh((2,), ("d",)), spec))
+            whole = on_one_device(spread)
+            print(whole.unsafe_buffer_pointer() > 0, sum(whole.tolist()))
+    """).split()
+        == ["True", "6"] * 2
+    )
+
+
+@pytest.mark.parametrize("name", ["mean, weighted", "Segments", "CSR", "crop"])
+def test_nothing_holds_an_array_until_the_collector_runs(platform, no_collector, name):
+    arguments = list(map(jnp.array, ALL_PROGRAMS[name].arguments(np.float32)))
+    watched = list(map(weakref.ref, arguments))
+    bound(name)(*arguments).block_until_ready()
+    del arguments
+    assert not [each for each in watched if each() is not None]
 
 
 def test_wide_results_narrow_unless_x64_is_on(platform):

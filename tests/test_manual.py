@@ -20,8 +20,13 @@ WITH_EXAMPLES = [
 ]
 
 
-def run_example(name):
-    return python(f"import runpy; runpy.run_path({str(ROOT / 'examples' / name)!r}, run_name='__main__')").splitlines()
+def run_example(name, *arguments, hides_gpu=False, **variables):
+    command = [str(ROOT / "examples" / name), *arguments]
+    return python(
+        "import sys; sys.modules['numba_cuda'] = None" * hides_gpu,
+        f"import runpy, sys; sys.argv = {command}; runpy.run_path(sys.argv[0], run_name='__main__')",
+        **variables,
+    ).splitlines()
 
 
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
@@ -56,17 +61,27 @@ def test_a_pages_examples_and_links(page):
         assert not anchor or re.search(rf"^#+ {anchor.replace('-', '.')}$", target.read_text(), re.I | re.M)
 
 
-def test_the_demo_prints_one_hash():
-    hashes = [line.split()[-1] for line in run_example("embedding_gradient.py") if line.startswith("  CPU")]
-    assert len(hashes) > 2
-    assert len(set(hashes)) == 1
+@pytest.mark.parametrize("gpu_lines", [0, pytest.param(2, marks=[pytest.mark.cuda, pytest.mark.torch])])
+def test_the_demo_prints_one_hash(gpu_lines):
+    lines = run_example("embedding_gradient.py", hides_gpu=not gpu_lines)
+    hashes = [line.split()[-1] for line in lines if line.startswith(("  CPU", "  GPU"))]
+    assert (len(hashes), len(set(hashes))) == (4 + gpu_lines, 1)
 
 
 def test_the_graph_network_trains_to_one_hash():
-    runs = [line.split() for line in run_example("graph_network.py") if "hash" in line]
+    runs = [line.split() for line in run_example("graph_network.py", hides_gpu=True) if "hash" in line]
     assert len(runs) == 4
     assert len({words[-1] for words in runs}) == 1
     assert float(runs[0][runs[0].index("accuracy") + 1].rstrip(",")) > 0.9
+
+
+@pytest.mark.cuda
+@pytest.mark.torch
+def test_the_graph_network_trains_to_one_hash_on_a_gpu():
+    # The seed orders the simulator's threads and streams. Hardware needs no help to vary them.
+    runs = [run_example("graph_network.py", "--nodes=200", "--steps=4", VGPU_SEED=seed) for seed in ("1", "2")]
+    assert runs == [runs[0][:1] * 2] * 2
+    assert not runs[0][0].startswith("CPU")
 
 
 def test_the_tour_runs_and_draws_its_pictures(device, monkeypatch):

@@ -97,7 +97,7 @@ def test_half_types_accumulate_in_float32(device, deterministic, dtype):
 @pytest.mark.parametrize(
     ("values", "b", "want"),
     [
-        (np.int64([100, 100]), np.int8([1, 2]), np.int8([44])),
+        (np.int64([100, 100]), np.int8([1, 2]), np.int64([300])),
         (np.array([True, True]), np.array([True, True]), np.int64([2])),
         (np.int32([1, 2]), np.float32([0.5, 2]), np.float32([4.5])),
         (np.float64([2049, -2048]), np.float16([1, 1]), np.float16([1])),
@@ -139,6 +139,20 @@ def test_a_matrix_copies_its_arrays():
         a.values[0] = 0
     with pytest.raises(AttributeError, match="a CSR cannot be changed"):
         a.shape = 9, 9
+
+
+@pytest.mark.parametrize("adjoint", [False, True])
+def test_with_values_keeps_the_entries_and_their_sorts(device, monkeypatch, adjoint):
+    a, b = segred.COO((device.put(np.float32([1, 2, 4])), [1, 0, 1], [0, 1, 1]), (2, 2)), np.float32([1, 10])
+    before, values = device.call("sparse_dense_matmul", a, b, adjoint), np.float32([3, 5, 7])
+    monkeypatch.setattr("segred._api.stored.Sort", None)
+    other = a.with_values(device.put(values))
+    values[:] = 0
+    assert device.call("sparse_dense_matmul", other, b, adjoint).tolist() == ([30, 75] if adjoint else [50, 73])
+    assert_same_bits(device.call("sparse_dense_matmul", a, b, adjoint), before)
+    assert segred.sparse_dense_matmul(a.with_values([1, 1, 1]), b, adjoint).tolist() == [10, 11]
+    with pytest.raises(ValueError, match=r"values has shape \(2,\), but the matrix has 3 entries"):
+        a.with_values([1, 2])
 
 
 def test_pickles_and_copies(device, rng):
@@ -187,7 +201,6 @@ def test_bad_products(device):
     for arguments, error, message in [
         ((a, b, True), ValueError, "inner dimensions 3 and 2, with adjoint_a=True"),
         ((a, b[None]), ValueError, "b must be 1-D or 2-D"),
-        ((a, b.astype(int)), TypeError, "a of dtype float32 cannot apply to b of dtype int64"),
         ((a, b, "no"), TypeError, "adjoint_a must be True or False"),
         ((b, b), TypeError, "a must be a segred.CSR"),
     ]:

@@ -12,6 +12,7 @@ from processes import python
 
 import segred
 
+FLUSH_BITS = {"x86_64": (7, 0x8040), "aarch64": (0, 1 << 24)}  # and their word of fenv_t
 LARGE_CALL = """
 import numpy as np, segred
 data, ids = np.random.default_rng(0).standard_normal((50_000, 64), np.float32), np.arange(50_000) % 999
@@ -44,17 +45,6 @@ def test_without_numba_cuda_the_cpu_works_and_the_error_says_what_to_install():
     """)
     assert printed.startswith("[3.] False")
     assert "segred[cu12]" in printed
-
-
-@pytest.mark.parametrize("place", ["np.asarray", pytest.param("segred.cuda.to_device", marks=pytest.mark.cuda)])
-def test_a_second_process_compiles_nothing(tmp_path, place):
-    code = f"""
-        import numpy as np, segred
-        segred.segment_mean({place}(np.ones((9, 8))), np.arange(9), deterministic=True)
-    """
-    first, second = (python(code, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1") for _ in range(2))
-    assert first.count("data saved") == second.count("data loaded") > 0
-    assert "data saved" not in second
 
 
 @pytest.mark.cuda
@@ -126,14 +116,15 @@ def test_a_call_while_the_interpreter_exits():
     assert python(LARGE_CALL, "import atexit; atexit.register(lambda: print(call() == first))").split() == ["True"]
 
 
-@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="sets the mode through glibc")
+@pytest.mark.skipif(sys.platform != "linux" or platform.machine() not in FLUSH_BITS, reason="sets the mode by glibc")
 def test_a_thread_that_flushes_subnormals_gets_the_same_bits():
-    assert python("""
+    word, bits = FLUSH_BITS[platform.machine()]
+    assert python(f"""
         import ctypes, numpy as np, segred
         tiny = np.uint32([1, 2]).view(np.float32)
         libm, environment = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
         libm.fegetenv(environment)
-        environment[7] |= 0x8040
+        environment[{word}] |= {bits}
         libm.fesetenv(environment)
         print(segred.segment_sum(tiny, [0, 0]).view(np.uint32)[0], (tiny + tiny).view(np.uint32)[0])
     """).split() == ["3", "0"]

@@ -30,7 +30,8 @@ def by_formula(operation, data, ids, segments, ddof=0):
             out[segment] = rows[getattr(np, operation)(terms, axis=0)]
         elif operation in ("var", "std"):
             offsets = terms - terms[0]
-            variance = tree((offsets - tree(offsets) / count) ** 2) / (count - ddof) if count > ddof else NAN
+            squares = np.float64(offsets - tree(offsets) / count) ** 2
+            variance = tree(squares) / (count - ddof) if count > ddof else NAN
             out[segment] = variance if operation == "var" else np.sqrt(variance)
         else:
             shifted = terms - terms.max(0)
@@ -100,6 +101,30 @@ def test_special_values(device, deterministic, operation, data, ids, segments, w
     arguments = np.float64(data), np.int32(ids), segments
     got = device.call(f"unsorted_segment_{operation}", *arguments, deterministic=deterministic)
     assert_same_bits(got, np.array(want, np.int64 if operation.startswith("arg") else np.float64))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "s"),
+    [
+        *((np.float32, s) for s in (2e19, 1e-25, 3e38, 1e-45)),
+        *((np.float64, s) for s in (1e200, 1e-200, 1.7e308, 5e-324)),
+        *((np.complex64, s) for s in (3e38, 1e-25)),
+        (bfloat16, 2e30),
+    ],
+)
+@pytest.mark.parametrize("pairs", [1, 256])
+def test_a_std_that_fits_its_type_is_found_with_its_gradient(device, dtype, s, pairs):
+    data, ids = np.array([s, -s] * pairs + [1, 3], dtype), ids_of_lengths([2 * pairs, 2])
+    std = device.call("unsorted_segment_std", data, ids)
+    np.testing.assert_allclose(np.float64(std), np.array([s, 1], std.dtype).astype(float), rtol=1e-5)
+    want = [0.5 / pairs, -0.5 / pairs] * pairs + [-0.5, 0.5]
+    np.testing.assert_allclose(gradient(device, "std", data, ids, 2).astype(complex), want, rtol=1e-5)
+
+
+def test_a_variance_that_fits_its_type_is_found(device):
+    data = np.float64([1e155] + [0] * 199)
+    np.testing.assert_allclose(device.call("segment_var", data, np.zeros(200, np.int32)), [4.975e307])
+    np.testing.assert_allclose(device.call("segment_std", 1e300 + np.array([1e-10j, -1e-10j]), [0, 0]), [1e-10])
 
 
 def test_too_few_rows_for_ddof(device):

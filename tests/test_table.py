@@ -32,6 +32,8 @@ def expected(operation, dtype, unsorted):
         empty = limits.max if operation == "min" else limits.min
     if dtype in INTEGERS and (operation == "sqrt_n" or (operation == "mean" and unsorted)):
         dtype = np.float32 if np.dtype(dtype).itemsize <= 2 else np.float64
+    if dtype in INTEGERS and dtype != np.uint64 and operation in ("sum", "prod"):
+        dtype = np.int64
     return np.array([first, [empty] * 2, DATA[4], [empty] * 2], dtype)
 
 

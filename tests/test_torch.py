@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -12,11 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import segred
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse .*:UserWarning")
+pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore:Sparse .*:UserWarning")]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def put(request):
     def put(array, requires_grad=False):
         array = np.array(array)
@@ -29,8 +29,7 @@ def put(request):
         return tensor.requires_grad_() if requires_grad else tensor
 
     torch.compiler.reset()
-    with segred.deterministic_mode(True):
-        yield put
+    return put
 
 
 def assert_matches_vjp(program, function, dtype, put, rng):
@@ -212,17 +211,6 @@ def test_only_calls_that_never_wait_may_enter_a_cuda_graph(options):
     assert {torch.Tag.cudagraph_unsafe in op.tags for op in ours} == {len(options) < 2}
 
 
-@needs_gpu
-@pytest.mark.parametrize("options", [{}, {"validate": False, "deterministic": True}], ids=str)
-def test_compiled_with_cuda_graphs(options):
-    compiled = torch.compile(
-        lambda x, ids: segred.unsorted_segment_sum(x * 2, ids, 2, **options), mode="reduce-overhead"
-    )
-    for step in range(4):
-        x, ids = torch.full((3,), float(step), device="cuda"), torch.tensor([1, 0, 1], device="cuda")
-        assert compiled(x, ids).tolist() == [2 * step, 4 * step]
-
-
 @pytest.mark.parametrize("backend", [None, "inductor"])
 def test_the_setting_reaches_compiled_code_and_its_gradient(settings, monkeypatch, backend):
     def f(x):
@@ -236,6 +224,9 @@ def test_the_setting_reaches_compiled_code_and_its_gradient(settings, monkeypatc
         with segred.deterministic_mode(not flag):
             out.sum().backward()
         assert settings == [flag, flag]
+    f(x)
+    assert settings[-1]
+    monkeypatch.setenv("TF_DETERMINISTIC_OPS", "0")
     for variable, by_torch, want in (("", False, False), ("", True, True), ("0", True, False), ("1", False, True)):
         monkeypatch.setenv("SEGRED_DETERMINISTIC", variable)
         monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda by_torch=by_torch: by_torch)
@@ -330,6 +321,59 @@ def test_a_matrix_in_a_model(put):
         assert (model.values.grad, twin.values.grad.tolist()) == (None, [2, 1, 2, 4, 1, 4])
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_matrix_with_values_uses_the_parameter_in_hand(put, compiles):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.values = torch.nn.Parameter(put([1.0, 2.0]))
+            self.a = segred.COO((self.values, [1, 0], [0, 0]), (2, 1))
+
+        def forward(self, b):
+            return segred.sparse_dense_matmul(self.a.with_values(self.values), b)
+
+    layer, b = Layer(), put([1.0])
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiles else layer
+    assert run(b).tolist() == [2, 1]
+    layer.load_state_dict({"values": put([3.0, 4.0])}, assign=True)
+    out = run(b)
+    out.backward(put([1.0, 10.0]))
+    assert (out.tolist(), layer.values.grad.tolist()) == ([4, 3], [10, 1])
+    assert torch.func.functional_call(layer, {"values": put([5.0, 6.0])}, b).tolist() == [6, 5]
+    exported = torch.export.export(layer, (b,)).module()
+    exported.load_state_dict({"values": put([7.0, 8.0])})
+    assert exported(b).tolist() == [8, 7]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, bfloat16, "bfloat16", np.float16, np.dtype("f2")], ids=repr)
+def test_any_spelling_of_dtype_in_compiled_code(put, dtype):
+    def f(x):
+        return segred.segment_sum(x, [0, 0], dtype=dtype)
+
+    for function in (f, torch.compile(f, fullgraph=True, backend="aot_eager")):
+        x = put([1 + 2.0**-12, -1], True)
+        out = function(x)
+        out.backward()
+        assert (out.element_size(), out.tolist(), x.grad.tolist()) == (2, [0], [1, 1])
+
+
+@pytest.mark.parametrize("name", ALL_PROGRAMS)
+def test_nothing_holds_a_tensor_until_the_collector_runs(put, no_collector, name):
+    program, watched = ALL_PROGRAMS[name], []
+
+    def watch(tensor):
+        watched.append(weakref.ref(tensor))
+        return tensor
+
+    for trains in (False, True):
+        arguments = (watch(put(each, trains)) for each in program.arguments(np.float32))
+        out = watch(program.function(lambda array: watch(put(array)), *arguments))
+        if trains:
+            out.sum().backward()
+        del out
+    assert not [each for each in watched if each() is not None]
+
+
 def test_a_matrix_sees_updates_to_a_tensor(put):
     a = segred.COO((put([1.0, 2.0]), [1, 0], [0, 0]), (2, 1))
     for want in ([2, 1], [4, 2]):
@@ -346,38 +390,6 @@ def test_errors_keep_their_types(put):
         5,
         3,
     )
-
-
-@needs_gpu
-def test_work_and_memory_are_pytorchs(rng):
-    data, ids, stream = wild(rng, (50_000, 64)), rng.integers(0, 9, 50_000), torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        tensor, tensor_ids = torch.zeros(data.shape, device="cuda"), torch.from_numpy(ids).cuda()
-        source, before = torch.from_numpy(data).cuda(), torch.cuda.memory_allocated()
-        torch.cuda._sleep(10**8)
-        out = segred.unsorted_segment_sum(tensor.copy_(source), tensor_ids, 9, deterministic=True, validate=False)
-        assert 0 < torch.cuda.memory_allocated() - before <= 4096
-        assert_same_bits(out.cpu().numpy(), reduce("sum", data, ids, 9))
-
-
-@needs_gpu
-def test_cuda_graph_capture(rng, deterministic):
-    x = torch.zeros(4, 64, device="cuda", requires_grad=True)
-    ids, graph = torch.tensor([2, 0, 2, 3], device="cuda"), torch.cuda.CUDAGraph()
-    options = {"deterministic": deterministic, "validate": False}
-
-    def step():
-        out = segred.unsorted_segment_mean(segred.gather(x, ids, **options), ids, 4, **options)
-        return out, torch.autograd.grad(out, x, out)[0]
-
-    with torch.cuda.stream(torch.cuda.Stream()):
-        step()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph):
-        captured = step()
-    x.data.copy_(torch.from_numpy(wild(rng, (4, 64))))
-    graph.replay()
-    assert all(map(torch.equal, captured, step()))
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])

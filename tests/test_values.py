@@ -66,11 +66,6 @@ def test_float16_on_a_processor_without_its_instructions(rng, monkeypatch):
     assert_same_bits(segred.segment_max(data, ids, fill_value=-2.5)[1], np.float16([-2.5, -2.5]))
 
 
-def test_integers_wrap(run):
-    assert_same_bits(run("sum", [[100, 100, 100]], np.int8), np.int8([44]))
-    assert_same_bits(run("prod", [[2**16, 2**15]], np.int32), np.int32([-(2**31)]))
-
-
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integer_means_do_not_overflow(run, rng, dtype):
     low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)

@@ -21,4 +21,13 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test lint CUDA=${{ matrix.cuda }}
+      - run: make demo test lint CUDA=${{ matrix.cuda }}
+
+  vgpu:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make vgpu

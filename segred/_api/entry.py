@@ -10,6 +10,10 @@ R = TypeVar("R")
 ENTRIES: dict[str, Callable[..., Any]] = {}
 
 
+def is_dynamo_reading() -> bool:
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
 def entry(function: Callable[P, R]) -> Callable[P, R]:
     name = function.__name__
     ENTRIES[name] = function
@@ -17,7 +21,7 @@ def entry(function: Callable[P, R]) -> Callable[P, R]:
     def enter(*args: P.args, **kwargs: P.kwargs) -> R:
         if "torch._dynamo" not in sys.modules:
             return function(*args, **kwargs)
-        if sys.modules["torch"].compiler.is_dynamo_compiling():
+        if is_dynamo_reading():
             from segred._frameworks.torch_compile import call_unread
 
             return call_unread(name, args, kwargs)

@@ -3,14 +3,17 @@
 import sys
 from typing import Any
 
+import numpy as np
+
 from segred._api import scipy_matrices
+from segred._api.conversion import data_for, weights_for
 from segred._api.entry import entry
 from segred._api.matrices import Matrix
 from segred._api.stored import Entries
 from segred._determinism import as_flag
 from segred._dispatch import apply, is_inert, settle
-from segred._dtypes import native
-from segred._operands.arguments import require_factor_type
+from segred._dtypes import BOOL, FLOAT32, DType, is_half, is_integral, native
+from segred._operands.arguments import as_dtype
 from segred._operands.arrays import as_array, exported, is_on_gpu, require_together
 from segred._primitives import folds
 from segred._primitives.calls import Operand
@@ -25,6 +28,7 @@ def sparse_dense_matmul(
     adjoint_a: bool = False,
     adjoint_b: bool = False,
     *,
+    dtype: Any = None,
     exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
@@ -33,17 +37,19 @@ def sparse_dense_matmul(
 
     Args:
         a: A `CSR`, a `COO`, or a sparse matrix of SciPy, CuPy or PyTorch. Those are checked, and sorted if need
-            be, at every call. Its values are converted to the type that `b` is summed in.
+            be, at every call. Its values are converted to the type that the result is summed in.
         b: A matrix or a vector. The work runs where it lives.
         adjoint_a: Use the conjugate transpose of `a`.
         adjoint_b: Use the conjugate transpose of `b`, which for a vector is its conjugate.
+        dtype: The type that `b` is converted to, and that of the result. By default it is that of `b`; but if `b`
+            holds integers, or only `a` is complex, the two types are promoted as in SciPy.
         exact: If true, each element is the true sum of its entries' rounded products, rounded once.
         deterministic: If true, each element is its entries' products, in stored order, summed as a segment is.
-        validate: If false, another library's matrix goes unchecked. An index out of range then drops its entry or
-            selects a row of zeros.
+        validate: If false, another library's matrix, or one that JAX has rebuilt, goes unchecked. An index out of
+            range then drops its entry or selects a row of zeros.
 
     Returns:
-        An array of the kind, rank and dtype of `b` (int64 for bools).
+        An array of the kind and rank of `b`.
 
     >>> a = segred.COO(([1.0, 2.0, 4.0], [0, 0, 1], [2, 0, 2]), shape=(2, 3))
     >>> segred.sparse_dense_matmul(a, [[1.0, 0.0], [0.0, 1.0], [10.0, 20.0]])
@@ -61,7 +67,7 @@ def sparse_dense_matmul(
             f"a of shape {shape} and b of shape {b.shape} have the inner dimensions {inner} and {b_inner}, "
             f"with {adjoint_a=} and {adjoint_b=}"
         )
-    require_factor_type("a", values.dtype, "b", b.dtype)
+    out = _product_type(values.dtype, b.dtype) if dtype is None else as_dtype(dtype)
     require_together({"b": b, "a": values})
     setting = settle(deterministic, [b, values], exact=exact)
 
@@ -73,15 +79,22 @@ def sparse_dense_matmul(
     elif sorts:
         entries = entries.in_order(axis)
     by, rows = (entries.columns, entries.rows) if adjoint_a else (entries.rows, entries.columns)
-    values = _conjugate(entries.values) if adjoint_a else entries.values
-    b = _conjugate(b).transpose() if adjoint_b else b
-    dtype = folds.sum_type(b.dtype)
-    return exported(apply(Reduce("sum", b, values, rows, by, 0, dtype, setting, subject="the product's {} rows")))
+    values = weights_for(_conjugate(entries.values) if adjoint_a else entries.values, "a", out)
+    b = data_for(_conjugate(b).transpose() if adjoint_b else b, "b", out)
+    return exported(apply(Reduce("sum", b, values, rows, by, 0, out, setting, subject="the product's {} rows")))
+
+
+def _product_type(a: DType, b: DType) -> DType:
+    if not is_integral(b) and (b.kind == "c" or a.kind != "c"):
+        return native(b)
+    if b == BOOL and is_integral(a):  # such a product counts
+        return folds.sum_type(a)
+    return np.result_type(*(FLOAT32 if is_half(native(each)) else each for each in (a, b)))  # SciPy has no half types
 
 
 def _entries(a: Any, validate: bool) -> Entries:
     if isinstance(a, Matrix):
-        return a._entries()
+        return a._entries(validate)
     if any(module and module.issparse(a) for module in map(sys.modules.get, ("scipy.sparse", "cupyx.scipy.sparse"))):
         return scipy_matrices.entries_of(a, validate)
     if str(getattr(a, "layout", "")).startswith("torch.sparse"):

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from segred._api.conversion import data_for, weights_for
 from segred._api.segments import index_of
 from segred._api.small import reduce_small
 from segred._determinism import SEGMENTS, as_flag
@@ -39,10 +40,11 @@ def reduce_segments(
     indices: Any = None,
     weights: Any = None,
     fill_value: Any = None,
+    dtype: Any = None,
     exact: bool = False,
 ) -> Any:
     validate, is_sorted = as_flag(validate, "validate"), family.is_sorted
-    is_plain = family is not SPARSE and weights is None and fill_value is None and exact is False
+    is_plain = family is not SPARSE and weights is None and fill_value is None and dtype is None and exact is False
     if is_plain and type(axis) is int and not axis:
         out = reduce_small(operation, is_sorted, data, segment_ids, num_segments)
         if out is not None:
@@ -50,8 +52,9 @@ def reduce_segments(
             return out
     lazy = family is not SPARSE
     data = as_array(data, "data", lazy=lazy)
-    dtype, fill = folds.default_result(operation, native(data.dtype), is_sorted)
-    fill = fill if fill_value is None else arguments.fill_bits(fill_value, dtype, "fill_value")
+    out, fill = folds.default_result(operation, native(data.dtype), is_sorted)
+    out = out if dtype is None else arguments.as_dtype(dtype)
+    fill = fill if fill_value is None else arguments.fill_bits(fill_value, out, "fill_value")
     by, rows = _index(family, operation, segment_ids, num_segments, validate, lazy), None
     if family is SPARSE:
         indices = arguments.as_indices(indices, data.shape, by.shape)
@@ -62,12 +65,17 @@ def reduce_segments(
     else:
         axis, terms_shape = arguments.as_ids_axis(axis, data.shape, by.shape), data.shape
     if weights is not None:
-        weights = arguments.as_weights(weights, data.dtype, terms_shape, axis, by.shape, lazy)
+        weights = arguments.as_weights(weights, terms_shape, axis, by.shape, lazy)
+        if dtype is None:
+            arguments.require_factor_type("weights", weights.dtype, "data", data.dtype, "convert data")
 
     operands = {"data": data, "weights": weights, "segment_ids": by.given, "indices": indices}
     require_together(operands)
     setting = settle(deterministic, list(operands.values()), SEGMENTS, exact)
-    return exported(apply(Reduce(operation, data, weights, rows, by, axis, dtype, setting, fill)))
+    if dtype is not None:
+        weights = None if weights is None else weights_for(weights, "weights", out)
+        data = data_for(data, "data", out, is_mean=operation == "mean")
+    return exported(apply(Reduce(operation, data, weights, rows, by, axis, out, setting, fill)))
 
 
 def segment_statistic(

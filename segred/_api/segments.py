@@ -7,7 +7,7 @@ from typing import Any
 from segred._api.entry import entry
 from segred._api.frozen import Frozen
 from segred._determinism import as_flag
-from segred._dispatch import apply, apply_all, may_keep
+from segred._dispatch import apply, apply_all, kept, may_keep
 from segred._operands.arguments import as_ids, as_offsets, as_segment_count
 from segred._operands.arrays import device_name, exported, to_numpy
 from segred._primitives.calls import Operand
@@ -29,19 +29,21 @@ class Segments(Frozen):
     array([2., 0., 5., 0.])
     """
 
-    __slots__ = ("_arrays", "_count", "_shape", "_trusted")
+    __slots__ = ("_arrays", "_count", "_shape", "_trusted", "_validated")
     __module__ = "segred"  # pickles name it, so it must not follow the file
     _arrays: tuple[Any, Any, Any]  # ids, offsets and order, of the ids' own kind
     _count: int
     _shape: tuple[int, ...]
-    _trusted: bool
+    _trusted: bool  # whether the arrays are known to be those that segred made
+    _validated: bool  # whether the ids were checked, so that a fault in them must have come later
 
     def __new__(cls, segment_ids: Any, num_segments: int | None = None, *, validate: bool = True) -> Segments:
         if isinstance(segment_ids, Segments):
             index_of(segment_ids, "segment_ids", as_segment_count(num_segments), as_flag(validate, "validate"))
             return segment_ids
         ids, offsets, order = group_ids(segment_ids, num_segments, validate)
-        return cls._of((ids, offsets, order if order.shape[0] else None), tuple(ids.shape), offsets.shape[0] - 1, True)
+        arrays = ids, offsets, order if order.shape[0] else None
+        return cls._of(arrays, tuple(ids.shape), offsets.shape[0] - 1, True, bool(validate))
 
     @classmethod
     def from_offsets(cls, offsets: Any) -> Segments:
@@ -56,16 +58,18 @@ class Segments(Frozen):
         if not may_keep(given):
             raise ValueError("offsets cannot be traced, since their last value is a shape; pass in a Segments instead")
         # With no shape to match, the offsets may end anywhere.
-        kept = apply(Keep((Index("offsets", (), given.size - 1, offsets=given, validate=True),)))
-        offsets = exported(kept)
-        return cls._of((None, offsets, None), (int(to_numpy(offsets[-1:])[0]),), given.size - 1, True)
+        offsets = kept(apply(Keep((Index("offsets", (), given.size - 1, offsets=given, validate=True),))))
+        return cls._of((None, offsets, None), (int(to_numpy(offsets[-1:])[0]),), given.size - 1, True, True)
 
     @classmethod
-    def _of(cls, arrays: tuple[Any, Any, Any], shape: tuple[int, ...], count: int, trusted: bool) -> Segments:
-        return cls._holding(_arrays=arrays, _shape=shape, _count=count, _trusted=trusted)
+    def _of(
+        cls, arrays: tuple[Any, Any, Any], shape: tuple[int, ...], count: int, trusted: bool, validated: bool
+    ) -> Segments:
+        return cls._holding(_arrays=arrays, _shape=shape, _count=count, _trusted=trusted, _validated=validated)
 
-    def _index(self, name: str) -> Index:
-        return Index(name, self._shape, self._count).holding(*self._arrays, None, trusted=self._trusted)
+    def _index(self, name: str, validate: bool) -> Index:
+        index = Index(name, self._shape, self._count, may_drop=True)
+        return index.holding(*self._arrays, None, trusted=self._trusted, validate=validate and self._validated)
 
     @property
     def num_segments(self) -> int:
@@ -85,7 +89,7 @@ class Segments(Frozen):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle is a public call, so it outlasts any change to how groups are held.
-        ids = to_numpy(exported(kept_ids(self._index("segments"))))
+        ids = to_numpy(exported(kept_ids(self._index("segments", validate=True))))
         return Segments, (ids, self.num_segments)
 
 
@@ -94,7 +98,7 @@ def group_ids(segment_ids: Any, num_segments: int | None, validate: bool) -> tup
     by = index_of(
         segment_ids, "segment_ids", as_segment_count(num_segments), as_flag(validate, "validate"), may_drop=True
     )
-    return tuple(map(exported, apply_all(Group(by, may_skip_order=may_keep(by.ids)))))
+    return tuple(map(kept, apply_all(Group(by, may_skip_order=may_keep(by.ids)))))
 
 
 def index_of(value: Any, name: str, bound: int | None, validate: bool, lazy: bool = False, **rule: Any) -> Index:
@@ -104,9 +108,9 @@ def index_of(value: Any, name: str, bound: int | None, validate: bool, lazy: boo
         return Index(name, ids.shape, bound, ids, validate=validate, **rule)
     if bound is not None and bound != value.num_segments:
         raise ValueError(f"num_segments is {bound}, but {name} is a Segments of {value.num_segments}")
-    return value._index(name)
+    return value._index(name, validate)
 
 
 def kept_ids(index: Index) -> Operand:
     """Return the ids of a `Segments`, with -1 for each row that it drops."""
-    return apply(Members(index._replace(ids=None)))
+    return apply(Members(index))

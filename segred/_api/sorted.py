@@ -14,6 +14,7 @@ def segment_sum(
     *,
     axis: int = 0,
     weights: Any = None,
+    dtype: Any = None,
     exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
@@ -30,7 +31,17 @@ def segment_sum(
            [5, 6]])
     """
     return reduce_segments(
-        SORTED, "sum", data, segment_ids, num_segments, deterministic, validate, axis=axis, weights=weights, exact=exact
+        SORTED,
+        "sum",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis=axis,
+        weights=weights,
+        dtype=dtype,
+        exact=exact,
     )
 
 
@@ -41,6 +52,7 @@ def segment_prod(
     num_segments: int | None = None,
     *,
     axis: int = 0,
+    dtype: Any = None,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
@@ -51,7 +63,9 @@ def segment_prod(
     >>> segred.segment_prod([3.0, 2.0, 4.0], [0, 0, 2])
     array([6., 1., 4.])
     """
-    return reduce_segments(SORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis=axis)
+    return reduce_segments(
+        SORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis=axis, dtype=dtype
+    )
 
 
 @entry
@@ -110,6 +124,7 @@ def segment_mean(
     *,
     axis: int = 0,
     weights: Any = None,
+    dtype: Any = None,
     exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
@@ -133,6 +148,7 @@ def segment_mean(
         validate,
         axis=axis,
         weights=weights,
+        dtype=dtype,
         exact=exact,
     )
 

@@ -14,6 +14,7 @@ def sparse_segment_sum(
     num_segments: int | None = None,
     *,
     weights: Any = None,
+    dtype: Any = None,
     exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
@@ -37,6 +38,7 @@ def sparse_segment_sum(
         validate,
         indices=indices,
         weights=weights,
+        dtype=dtype,
         exact=exact,
     )
 
@@ -49,6 +51,7 @@ def sparse_segment_mean(
     num_segments: int | None = None,
     *,
     weights: Any = None,
+    dtype: Any = None,
     exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
@@ -70,6 +73,7 @@ def sparse_segment_mean(
         validate,
         indices=indices,
         weights=weights,
+        dtype=dtype,
         exact=exact,
     )
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from segred._dispatch import apply, apply_all, may_keep
+from segred._dispatch import apply, apply_all, kept, may_keep
 from segred._operands.arguments import as_ids, as_offsets, require_rank
-from segred._operands.arrays import exported, require_together
+from segred._operands.arrays import require_together
 from segred._operands.library import Foreign
 from segred._primitives.calls import Operand, arrays_of
 from segred._primitives.index import Index
@@ -34,7 +34,7 @@ class Entries(NamedTuple):
             offsets, order, partners = apply_all(Sort(by, other))
             sides[axis] = by._replace(offsets=offsets, order=order, partners=partners)
         if all(map(may_keep, arrays_of(sides))):
-            self.kept[:] = [tuple(map(exported, side.arrays)) for side in sides]
+            self.kept[:] = [tuple(map(kept, side.arrays)) for side in sides]
         return self._replace(rows=sides[0], columns=sides[1])
 
     def in_order(self, axis: int) -> Entries:

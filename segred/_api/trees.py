@@ -13,7 +13,7 @@ def map_leaves(change: Callable[..., Any], name: str, tree: Any, *twins: Any) ->
         return None
     if isinstance(tree, Matrix):
         values = (twin.values if isinstance(twin, Matrix) else twin for twin in twins)
-        return tree._with_values(change(f"{name}.values", tree.values, *values))
+        return tree._sharing_entries(change(f"{name}.values", tree.values, *values))
     if not isinstance(tree, dict | tuple | list) or (isinstance(tree, list) and _holds_numbers(tree)):
         return change(name, tree, *twins)
     keys = _keys(tree)

@@ -14,6 +14,7 @@ def unsorted_segment_sum(
     *,
     axis: int = 0,
     weights: Any = None,
+    dtype: Any = None,
     exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
@@ -27,14 +28,16 @@ def unsorted_segment_sum(
         num_segments: By default the largest id + 1.
         axis: The axis of `data` at which the ids' axes begin.
         weights: Factors for the rows. They have the ids' shape, or with another rank the beginning of `data`'s.
+        dtype: The type that the terms are converted to, and that of the result. By default it is that of `data`, but
+            int64 for bools and for integers other than uint64.
         exact: If true, a sum is the true sum of its terms, rounded once, in whatever order they come.
-        deterministic: If true, a segment's bits depend only on its own rows and their order, on any device.
-            The default comes from `deterministic_mode` or the environment.
+        deterministic: If true, a segment's bits depend only on its own rows and their order, on any device. That is
+            the default, unless `deterministic_mode` or the environment turns it off.
         validate: If false, the ids' values go unchecked and rows with an id out of range are dropped.
 
     Returns:
-        An array of the kind and dtype of `data` (int64 for bools), with one axis of length `num_segments` in place
-        of the ids' axes. An empty segment holds 0.
+        An array of the kind of `data`, with one axis of length `num_segments` in place of the ids' axes. An empty
+        segment holds 0.
 
     >>> segred.unsorted_segment_sum(np.array([1.0, 2.0, 4.0]), np.array([2, 0, 2]), 3)
     array([2., 0., 5.])
@@ -49,6 +52,7 @@ def unsorted_segment_sum(
         validate,
         axis=axis,
         weights=weights,
+        dtype=dtype,
         exact=exact,
     )
 
@@ -60,6 +64,7 @@ def unsorted_segment_prod(
     num_segments: int | None = None,
     *,
     axis: int = 0,
+    dtype: Any = None,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
@@ -70,7 +75,9 @@ def unsorted_segment_prod(
     >>> segred.unsorted_segment_prod([3.0, 2.0, 4.0], [2, 0, 2])
     array([ 2.,  1., 12.])
     """
-    return reduce_segments(UNSORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis=axis)
+    return reduce_segments(
+        UNSORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis=axis, dtype=dtype
+    )
 
 
 @entry
@@ -129,14 +136,15 @@ def unsorted_segment_mean(
     *,
     axis: int = 0,
     weights: Any = None,
+    dtype: Any = None,
     exact: bool = False,
     deterministic: bool | None = None,
     validate: bool = True,
 ) -> Any:
     """Average the rows of `data` that share a segment id.
 
-    The sum is divided by the number of rows, or by the sum of the `weights`; a zero divisor gives 0. Integers of 8 or
-    16 bits give float32, and others float64. Arguments, dropped rows and the result's shape are as in
+    The sum is divided by the number of rows, or by the sum of the `weights`; a zero divisor gives 0. Without `dtype`,
+    integers of 8 or 16 bits give float32, and others float64. Arguments, dropped rows and the result's shape are as in
     `unsorted_segment_sum`.
 
     >>> segred.unsorted_segment_mean([1, 2, 4], [2, 0, 2])
@@ -152,6 +160,7 @@ def unsorted_segment_mean(
         validate,
         axis=axis,
         weights=weights,
+        dtype=dtype,
         exact=exact,
     )
 
@@ -170,7 +179,8 @@ def unsorted_segment_sqrt_n(
 ) -> Any:
     """Sum the rows of `data` that share a segment id, and divide by the square root of their number.
 
-    With `weights` the divisor is the root of the sum of their squares. All else is as in `unsorted_segment_mean`.
+    With `weights` the divisor is the root of the sum of their squares. There is no `dtype`. All else is as
+    in `unsorted_segment_mean`.
 
     >>> segred.unsorted_segment_sqrt_n([1.0, 1.0, 7.0, 1.0, 1.0], [1, 1, 0, 1, 1])
     array([7., 2.])

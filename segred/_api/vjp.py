@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from segred._api.conversion import converted
 from segred._api.trees import leaves, map_leaves
-from segred._dispatch import apply, copied, placed_like
+from segred._dispatch import copied, placed_like
 from segred._dtypes import is_integral, native
 from segred._frameworks.tape import Tape, zeros_like
 from segred._frameworks.traced import Traced
 from segred._operands.arguments import require_factor_type
 from segred._operands.arrays import as_array, exported
 from segred._primitives.calls import Operand
-from segred._primitives.pointwise import Map
 
 
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -78,6 +78,5 @@ def _as_cotangent(value: Any, name: str, output: Operand) -> Operand:
     cotangent, dtype = as_array(value, name), native(output.dtype)
     if cotangent.shape != output.shape:
         raise ValueError(f"{name} has shape {cotangent.shape}, but its output has shape {output.shape}")
-    require_factor_type(name, cotangent.dtype, "its output", dtype)
-    cotangent = placed_like(cotangent, output)
-    return cotangent if cotangent.dtype == dtype else apply(Map("copy", cotangent, None, cotangent.shape, dtype))
+    require_factor_type(name, cotangent.dtype, "its output", dtype, "take its real part")
+    return converted(placed_like(cotangent, output), dtype)

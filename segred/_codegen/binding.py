@@ -1,11 +1,12 @@
-"""Turns rules over `Lanes` into intrinsics, and annotated functions into typed kernels with a disk cache."""
+"""Turns rules over `Lanes` into intrinsics, and annotated functions into typed kernels."""
 
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from importlib import resources
+from importlib.resources.abc import Traversable
 from types import ModuleType
 from typing import Any, get_args, get_origin
 
@@ -108,29 +109,19 @@ def parameter_types(
 
 
 def name_variant(function: Function, variant: object) -> None:
-    """Name a kernel after all that shapes it, which gives each variant cache files and symbols of its own.
-
-    Numba would notice neither a change to another file nor two processes that add variants to one index at once.
-    """
-    digest = hashlib.sha256(f"{_source_digest()} {variant}".encode()).hexdigest()
+    """Name a function after all that shapes it, which gives each variant a cache file and symbols of its own."""
+    digest = hashlib.sha256(f"{_SOURCE_DIGEST} {variant}".encode()).hexdigest()
     function.__qualname__ = f"{function.__name__}_{digest[:16]}"
 
 
-@functools.cache
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+def _sources(folder: Traversable) -> Iterator[bytes]:
+    """Read the package's code, from a folder or a zip. An installation without source has compiled files instead."""
+    for each in sorted(folder.iterdir(), key=lambda each: each.name):
+        if each.name.endswith((".py", ".pyc")):
+            yield each.read_bytes()
+        elif each.is_dir() and each.name != "__pycache__":
+            yield from _sources(each)
 
 
-class VariantCache:
-    """A mixin for Numba's caches, for kernels that went through `name_variant`."""
-
-    _load_overload: Function
-
-    def _index_key(self, signature: object, codegen: Any) -> object:
-        # Numba's own key pickles the closure, which differs in every process.
-        return codegen.magic_tuple()
-
-    def load_overload(self, signature: object, context: object) -> object:
-        # Numba would first import its whole runtime library, which takes half a second. No kernel uses it.
-        return self._load_overload(signature, context)
+# Taken at import, since the files may be upgraded while a process runs the old code.
+_SOURCE_DIGEST = hashlib.sha256(b"".join(_sources(resources.files("segred")))).hexdigest()

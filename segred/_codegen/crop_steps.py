@@ -66,21 +66,20 @@ def crop_toolkit(compiler: Compiler, variant: CropVariant) -> Any:
         tests = [image.bits() < crops.batch.bits(), *(abs(edge) < math.inf for edge in _edges(crops.boxes, box))]
         return where(functools.reduce(Lanes.__and__, tests), image, image.like(-1))
 
-    @compiler.bind(LanesType(FLOAT32, 4))
+    @compiler.bind(LanesType(FLOAT32, 8))
     def spacing_of(target: Target, crops: Any, box: Lanes) -> Lanes:
         top, left, bottom, right = _edges(crops.boxes, box)
         return joined(
-            *sampling.spacing(top, bottom, crops.height, crops.crop_height),
-            *sampling.spacing(left, right, crops.width, crops.crop_width),
+            sampling.spacing(top, bottom, crops.height, crops.crop_height),
+            sampling.spacing(left, right, crops.width, crops.crop_width),
         )
 
     @compiler.bind()
     def visit(
         target: Target, crops: Any, box: Lanes, image: Lanes, spacing: Lanes, row: Lanes, column: Lanes, member: Lanes
     ) -> None:
-        y_origin, y_step, x_origin, x_step = spacing.split()
-        y = sampling.position(y_origin, y_step, row, crops.height)
-        x = sampling.position(x_origin, x_step, column, crops.width)
+        along_y, along_x = spacing.split(2)
+        y, x = sampling.position(along_y, row, crops.height), sampling.position(along_x, column, crops.width)
         number = (box * crops.crop_height + row) * crops.crop_width + column
         sample = _Sample(number, box, row, column, image, y._replace(inside=y.inside & (image >= 0)), x)
         _JOBS[variant.job](target, variant, crops, sample, member)

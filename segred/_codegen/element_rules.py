@@ -1,15 +1,31 @@
 """The fixed table of elementwise rules. Each takes the result's type and up to three operands."""
 
+import functools
 import math
 from collections.abc import Callable
 
-from segred._codegen import rules, transcendental
+import numpy as np
+
+from segred._codegen import exact, rules, transcendental
 from segred._codegen.lanes import Lanes, complex_from, where
-from segred._dtypes import BOOL, UINT8, DType, finite_range, is_integral, widened
+from segred._dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8, DType, finite_range, is_half, is_integral, widened
 
 
 def _converted(out: DType, x: Lanes) -> Lanes:
-    return (x.parts()[0] if x.dtype.kind == "c" and out.kind != "c" else x).astype(out)
+    x = x.parts()[0] if x.dtype.kind == "c" and out.kind != "c" else x
+    if out.kind in "iu" and not is_integral(x.dtype):
+        return _truncated(x.astype(FLOAT64)).astype(out)
+    if is_half(out) and x.dtype.itemsize >= 4 and x.dtype != FLOAT32:  # float32 lies on the way, and must not round
+        x = x.astype(FLOAT64)
+        nearest = x.astype(FLOAT32)
+        return exact.to_odd(nearest, x - nearest.astype(FLOAT64)).astype(out)
+    return x.astype(out)
+
+
+def _truncated(x: Lanes) -> Lanes:
+    """Return the low 64 bits of a float's whole part. Devices differ on one that no integer type holds: that is 0."""
+    x = where((x >= -(2.0**63)) & (x < 2.0**64), x, x.like(0))
+    return where(x < 2.0**63, x, x - 2.0**64).astype(INT64)
 
 
 def _conjugate(x: Lanes) -> Lanes:
@@ -35,18 +51,40 @@ def _match(out: DType, x: Lanes, extreme: Lanes, position: Lanes) -> Lanes:
 
 
 def _difference(out: DType, x: Lanes, y: Lanes) -> Lanes:
-    """Subtract in floats; or integers first, which keeps the last digits of large ones."""
+    """Subtract floats, times their `_halving`; or integers before converting, which keeps the last digits."""
     if not is_integral(x.dtype):
-        return x.astype(out) - y.astype(out)
+        x, y = x.astype(out), y.astype(out)
+        factor = _halving(y)
+        return _scaled(x, factor) - _scaled(y, factor)
     x, y = x.astype(widened(x.dtype)), y.astype(widened(x.dtype))
     size = where(x < y, y - x, x - y).bits().astype(out)
     return where(x < y, -size, size)
 
 
-def _squared_distance(x: Lanes, y: Lanes) -> Lanes:
+def _halving(y: Lanes) -> Lanes:
+    """Return 0.5 where a difference from `y` could overflow, and else 1."""
+    limits = np.finfo(y.dtype)
+    parts = y.parts() if y.dtype.kind == "c" else (y,)
+    is_large = functools.reduce(Lanes.__or__, (abs(each) > float(limits.max * limits.eps / 8) for each in parts))
+    return where(is_large, parts[0].like(0.5), parts[0].like(1))
+
+
+def _scaled(x: Lanes, factor: Lanes) -> Lanes:
+    return complex_from(*(each * factor for each in x.parts())) if x.dtype.kind == "c" else x * factor
+
+
+def _safe_scale(squares: Lanes) -> Lanes:
+    """Return a power of two that keeps the sums and squares of values in range. It is 1 unless they are extreme."""
+    limit, factor = (2.0**100, 2.0**64) if squares.dtype == FLOAT32 else (2.0**800, 2.0**600)
+    scale = where(squares < 1 / limit, squares.like(factor), squares.like(1))
+    return where(squares > limit, squares.like(1 / factor), scale)
+
+
+def _squared_distance(out: DType, x: Lanes, y: Lanes) -> Lanes:
     if x.dtype.kind != "c":
-        return (x - y) * (x - y)
-    real, imag = (x - y).parts()
+        distance = (x - y).astype(out)
+        return distance * distance
+    real, imag = (each.astype(out) for each in (x - y).parts())
     return real * real + imag * imag
 
 
@@ -55,8 +93,9 @@ def _variance(total: Lanes, count: Lanes, ddof: Lanes) -> Lanes:
     return where(count > ddof, total / (count - ddof).astype(total.dtype), undefined)
 
 
-def _half_freedom(out: DType, count: Lanes, ddof: Lanes) -> Lanes:
-    return where(count > ddof, count - ddof, count.like(0)).astype(out) * 0.5
+def _freedom(out: DType, count: Lanes, ddof: Lanes, factor: Lanes) -> Lanes:
+    """Return the degrees of freedom times a factor, or 0 if there are none."""
+    return where(count > ddof, (count - ddof).astype(out) * factor, factor.like(0))
 
 
 def _arithmetic(rule: Callable[..., Lanes]) -> Callable[..., Lanes]:
@@ -87,10 +126,16 @@ RULES: dict[str, Callable[..., Lanes]] = {
     "subtract log": _arithmetic(lambda x, log: where(log.equals(-math.inf), log, x - log)),
     "difference": _difference,
     "second": lambda out, x, y: y.astype(out),
-    "squared distance": _arithmetic(_squared_distance),
-    "var": lambda out, *operands: _variance(*operands).astype(out),
-    "std": lambda out, *operands: _variance(*operands).sqrt().astype(out),
-    "half freedom": _half_freedom,
+    # The variances work on scaled values, and their last step takes the scale out again.
+    "halving": lambda out, y, scale: _halving(y.astype(widened(y.dtype))).astype(out) * scale.astype(out),
+    "safe scale": lambda out, squares: _safe_scale(_converted(out, squares)),
+    "scale": lambda out, x, factor: _scaled(x, factor),
+    "squared distance": _squared_distance,
+    "variance": lambda out, *operands: _variance(*operands),
+    "var": lambda out, variance, scale: _converted(out, variance / scale.astype(FLOAT64) / scale.astype(FLOAT64)),
+    "std": lambda out, variance, scale: _converted(out, variance.sqrt() / scale.astype(FLOAT64)),
+    "freedom": _freedom,
+    "half": lambda out, x: x * 0.5,
 }
 
 # These also take the term's position, and so serve only `between_term_and_segment`.

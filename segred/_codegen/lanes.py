@@ -299,6 +299,8 @@ class Lanes:
             return self._from_half().astype(dtype)
         if is_half(dtype):
             return self.astype(FLOAT32)._to_half(dtype)
+        if dtype == BOOL:
+            return self._cast("zext", BOOL, self.differs(0))
         if dtype.kind == "c" and self.dtype.kind != "c":
             real = self.astype(component(dtype))
             return complex_from(real, real.like(0))

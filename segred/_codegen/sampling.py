@@ -1,12 +1,13 @@
 """Where a crop's samples lie, for both backends and all three operations.
 
-Every step rounds to float32, and rounding decides whether a sample at the edge is inside. So the order of the steps
-is part of the result.
+Every step rounds to float32, so the order of the steps is part of the result. Rounding never carries a sample past an
+edge of the image that its box does not cross.
 """
 
+import math
 from typing import NamedTuple
 
-from segred._codegen.lanes import Lanes, where
+from segred._codegen.lanes import Lanes, joined, where
 from segred._dtypes import FLOAT32, INT64
 
 
@@ -32,15 +33,19 @@ class Position(NamedTuple):
         return [(self.inside, self.low, 1 - self.fraction), (self.inside & self.is_between, self.high, self.fraction)]
 
 
-def spacing(first: Lanes, last: Lanes, pixels: Lanes, samples: Lanes) -> tuple[Lanes, Lanes]:
-    """Return the first sample's coordinate and the step to the next, for a box from `first` to `last`."""
+def spacing(first: Lanes, last: Lanes, pixels: Lanes, samples: Lanes) -> Lanes:
+    """For a box from `first` to `last`, return the first coordinate, the step, and the least and greatest allowed."""
     extent, single = _extent(pixels), samples.equals(1)
     origin = where(single, (first + last) * 0.5, first) * extent
-    return origin, where(single, first.like(0), (last - first) * extent / _extent(samples))
+    step = where(single, first.like(0), (last - first) * extent / _extent(samples))
+    least = where((first >= 0) & (last >= 0), first.like(0), first.like(-math.inf))
+    return joined(origin, step, least, where((first <= 1) & (last <= 1), extent, first.like(math.inf)))
 
 
-def position(origin: Lanes, step: Lanes, sample: Lanes, pixels: Lanes) -> Position:
+def position(spacing: Lanes, sample: Lanes, pixels: Lanes) -> Position:
+    origin, step, least, greatest = spacing.split()
     coordinate = origin + sample.astype(FLOAT32) * step
+    coordinate = where(coordinate < least, least, where(coordinate > greatest, greatest, coordinate))
     inside = (coordinate >= 0) & (coordinate <= _extent(pixels))  # false for the NaN that a huge box may give
     coordinate = where(inside, coordinate, coordinate.like(0))
     low = coordinate.astype(INT64)

@@ -49,7 +49,7 @@ def gathering(terms: Terms, out: DType, rule: str | None) -> Fold:
     if rule:
         return Fold(rule, data, terms.weights.dtype, out)
     if terms.weights is not None or data != out:
-        return Fold("add", data, widened(data), out)
+        return Fold("add", data, widened(data) if terms.weights is None else terms.weights.dtype, out)
     bits = unsigned(data) if data.itemsize <= 8 else data
     return Fold("add", bits, bits, bits)
 

@@ -22,8 +22,7 @@ Partial: TypeAlias = list[Table]
 def _values(fold: Fold, terms: Terms) -> Array:
     if terms.weights is None:
         return terms.data
-    data = terms.data.astype(fold.accumulator) if is_integral(terms.data.dtype) else terms.data
-    return CpuBackend().gather(terms_of(data, None, terms.count, terms.weights), fold.accumulator)
+    return CpuBackend().gather(terms_of(terms.data, None, terms.count, terms.weights), fold.accumulator)
 
 
 class AnyOrder(NamedTuple):

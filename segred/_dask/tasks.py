@@ -8,7 +8,7 @@ import numpy as np
 
 from segred._dask.partials import Arithmetic, Partial, arithmetic_of
 from segred._dask.tables import Groups, Table, groups_of, joined, totals
-from segred._dtypes import INT64, native, unsigned
+from segred._dtypes import INT64, DType, native, unsigned
 from segred._engine.records import UNSCALED, Array, Shape
 from segred._operands.arguments import as_ids
 from segred._operands.arrays import as_array
@@ -31,13 +31,18 @@ class Job(NamedTuple):
     axis: int
 
 
+def converted(chunk: Array, dtype: DType) -> Array:
+    chunk = as_array(chunk, "data")
+    return CpuBackend().map("copy", [chunk], chunk.shape, dtype)
+
+
 def last_id(ids: Array) -> Array:
     return ids[-1:].copy()
 
 
 def grouped(by: Index, start: int, ids: Array, previous: Array | None = None) -> Groups:
     """Check and group the chunk of the flat ids that begins at `start`. Sorted ones need the id before it."""
-    ids = as_ids(ids, by.name)
+    ids = as_ids(ids, by.name, takes_bools=True)
     given = ids if previous is None else np.concatenate([previous, ids])
     chunk = by._replace(ids=given, shape=given.shape, origin=(start + len(ids) - len(given), by.shape))
     Checks(CpuBackend(), chunk, at_once=True)

@@ -8,6 +8,8 @@ from segred._dtypes import DType
 from segred._engine.crops import Crops
 from segred._engine.records import Array, Ending, Fold, Grouping, Ids, Shape, Survey, Terms
 
+HOST_IN_CAPTURE = "a CUDA graph cannot hold an operand that is on the host; move the ids and weights to the GPU"
+
 
 class Backend(Protocol):
     """One call's access to the device that holds its data. It is entered for the length of the call."""

@@ -6,6 +6,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from segred._dask import tasks
 from segred._dask.chunks import without_empty_chunks
 from segred._dask.graph import lazy_reduction
 from segred._dispatch import apply, with_known_bound
@@ -13,6 +14,7 @@ from segred._engine.records import Array, Shape
 from segred._operands.arrays import natively
 from segred._operands.devices import on_host
 from segred._operands.library import Library
+from segred._primitives.pointwise import Map
 from segred._primitives.structure import Members
 
 
@@ -45,9 +47,12 @@ class _Dask(Library):
                 raise ValueError(f"{name} is on a GPU, and so cannot go with a Dask array")
             return array
 
+        if isinstance(call, Map):  # a conversion to a reduction's dtype
+            meta = np.empty((0,) * len(call.shape), call.dtype)
+            return [call.x.raw.map_blocks(tasks.converted, call.dtype, meta=meta)]
         by = with_known_bound(call).by
-        ids = plain(apply(Members(by)) if by.ids is None else by.ids, by.name)
-        by = by._replace(bound=by.known_bound, ids=None, offsets=None, order=None)
+        ids = plain(apply(Members(by)) if by.ids is None or not by.trusted else by.ids, by.name)
+        by = by._replace(bound=by.known_bound, ids=None, offsets=None, order=None, trusted=True)
         data, weights = plain(call.data, "data"), plain(call.weights, "weights")
         return [lazy_reduction(call._replace(by=by), data, weights, ids)]
 

@@ -12,6 +12,7 @@ from segred._dispatch import run
 from segred._dtypes import DType
 from segred._engine.backend import Backend
 from segred._engine.records import Array, Shape, c_strides
+from segred._frameworks.jax_types import result_type
 from segred._frameworks.memory import address_of, borrowed
 from segred._primitives.calls import Form, Spec, put_together
 from segred.cpu._modes import subnormals_kept
@@ -37,8 +38,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object
 
 def result_specs(form: Form, operands: Sequence[Any]) -> list[Spec]:
     """Describe the results, whose 64-bit types narrow where JAX's x64 mode is off."""
-    specs = put_together(form, [Spec(each.shape, each.dtype) for each in operands]).specs()
-    return [Spec(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype)) for spec in specs]
+    call = put_together(form, [Spec(each.shape, each.dtype) for each in operands])
+    return [Spec(spec.shape, result_type(call, spec.dtype)) for spec in call.specs()]
 
 
 def through_callback(*operands: Any, form: Form) -> Any:

@@ -11,13 +11,14 @@ from jax.interpreters import ad, batching, mlir
 
 from segred import _gradients
 from segred._determinism import chosen_mode, resolve_setting
-from segred._dispatch import is_inert, raw_of, run, viewed, with_known_bound
-from segred._dtypes import is_integral, is_supported, native
+from segred._dispatch import is_inert, run, viewed, with_known_bound
+from segred._dtypes import DType, is_bfloat16, is_integral, is_supported, native, unsigned
 from segred._engine.records import Array, c_strides
 from segred._frameworks.jax_callback import result_specs, through_callback
+from segred._frameworks.jax_types import is_narrowed, require_fit, result_type, unnarrowed
 from segred._frameworks.memory import borrowed
 from segred._operands.arrays import natively
-from segred._operands.devices import wait_for
+from segred._operands.devices import backend_for, on_host
 from segred._operands.library import Foreign, Library
 from segred._primitives.calls import (
     Form,
@@ -29,7 +30,8 @@ from segred._primitives.calls import (
     take_apart,
 )
 from segred._primitives.pointwise import Stack, Unstack
-from segred._primitives.structure import STRUCTURAL
+from segred._primitives.structure import STRUCTURAL, waits
+from segred._primitives.sums import Gather, Reduce
 
 # `deterministic_mode` sets this, so that jit does not reuse what it traced under another mode.
 MODE = jax.make_user_context(None)
@@ -54,14 +56,16 @@ class _Jax(Library):
         if not self.is_inert(raw) or not self.is_on_gpu(raw):
             return np.asarray(raw)
         # Outside a computation JAX names no stream.
+        raw = on_one_device(raw)
         address = raw.block_until_ready().unsafe_buffer_pointer()
         return borrowed(address, raw.shape, c_strides(raw.shape, raw.dtype), raw.dtype, raw, 0)
 
     def placed_like(self, array: Array, like: jax.Array) -> jax.Array:
-        raw = raw_of(array, self)
-        may_not_fit = isinstance(raw, np.ndarray) and is_integral(raw.dtype) and raw.itemsize == 8
-        if may_not_fit and (_narrowed(raw) != raw).any():
-            raise ValueError(f"the ids reach {raw.max()}, which JAX cannot hold while its x64 mode is off")
+        if not self.wraps(array) and is_narrowed(array.dtype):
+            values = natively(array, "an operand")
+            if on_host(values):
+                require_fit(values, "an array of ids or weights")
+            array = _converted(values, jax.dtypes.canonicalize_dtype(native(values.dtype)))
         with jax.ensure_compile_time_eval():
             is_pinned = self.is_inert(like) and like.committed and len(like.devices()) == 1
             return jax.device_put(_as_jax(array), like.device if is_pinned else None)
@@ -77,6 +81,7 @@ class _Jax(Library):
             return jnp.unstack(call.array.raw, axis=call.axis)
         if isinstance(call, STRUCTURAL) and all(map(is_inert, arrays_of(call))):
             return _run_now(call)  # even while tracing, since its results may decide shapes or be kept
+        _require_room_for_terms(call)
         form, arrays, _ = take_apart(with_known_bound(call))
         return _primitive.bind(*_varying_alike([_as_jax(each) for each in arrays]), form=form)
 
@@ -84,26 +89,40 @@ class _Jax(Library):
 LIBRARY = _Jax()
 
 
-def _narrowed(array: Array) -> Array:
-    """Convert to a type that JAX has. An index out of range stays so."""
-    dtype = jax.dtypes.canonicalize_dtype(native(array.dtype))
-    if dtype.kind in "iu" and dtype.itemsize < array.itemsize:
-        array = array.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return np.asarray(array, dtype)
+def on_one_device(raw: jax.Array) -> jax.Array:
+    """Return a sharded or replicated array as one buffer."""
+    if raw.is_fully_replicated:
+        return raw.addressable_data(0)
+    return jax.device_put(raw, raw.addressable_shards[0].device)
+
+
+def _require_room_for_terms(call: Any) -> None:
+    """Refuse another library's integers if the narrowed result could not hold even one of them."""
+    if isinstance(call, Reduce | Gather) and is_integral(call.dtype) and is_narrowed(call.dtype):
+        for name, array in ("data", call.data), ("weights", call.weights):
+            if array is not None and not LIBRARY.wraps(array) and on_host(values := natively(array, name)):
+                require_fit(values, name)
+
+
+def _converted(array: Array, dtype: DType) -> Array:
+    with backend_for({"array": array}) as backend:
+        return array if array.dtype == dtype else backend.copy(array, dtype)
 
 
 def _as_jax(array: Array) -> jax.Array:
-    raw = raw_of(array, LIBRARY)
-    if isinstance(raw, np.ndarray):
-        return jax.device_put(_narrowed(raw))
-    if isinstance(raw, jax.Array):
-        return raw
-    if not array.size:
-        return jnp.zeros(array.shape, jax.dtypes.canonicalize_dtype(array.dtype))
-    # JAX neither waits for the default stream nor keeps the memory alive.
-    wait_for(natively(array, "an operand"))
+    if LIBRARY.wraps(array):
+        return array.raw
+    values = natively(array, "an operand from another library")
+    if on_host(values) or not values.size:
+        return unnarrowed(values if on_host(values) else np.empty(values.shape, values.dtype))
+    # JAX neither waits for the default stream nor keeps the memory alive, and the interface has no name for bfloat16.
+    dtype = native(values.dtype)
+    with backend_for({"array": values}) as backend:
+        values = backend.contiguous(values, dtype, values.shape)
+        backend.wait()
+        copy = unnarrowed(values._replace(dtype=unsigned(dtype) if is_bfloat16(dtype) else dtype).interface())
     with jax.ensure_compile_time_eval():
-        return jnp.array(raw).block_until_ready()
+        return copy.view(dtype) if is_bfloat16(dtype) else copy
 
 
 def _varying_alike(operands: list[jax.Array]) -> list[jax.Array]:
@@ -117,11 +136,7 @@ def _varying_alike(operands: list[jax.Array]) -> list[jax.Array]:
 
 def _run_now(call: Any) -> list[jax.Array]:
     like, results = LIBRARY.first_in(arrays_of(call)), run(viewed(call))
-    narrow = [
-        each.astype(jax.dtypes.canonicalize_dtype(each.dtype), copy=False) if isinstance(each, np.ndarray) else each
-        for each in results
-    ]
-    return [LIBRARY.placed_like(each, like) for each in narrow]
+    return [LIBRARY.placed_like(_converted(each, result_type(call, each.dtype)), like) for each in results]
 
 
 def _wrapped(operand: Any) -> Any:
@@ -132,7 +147,9 @@ def _wrapped(operand: Any) -> Any:
 def _evaluate(*operands: jax.Array, form: Form) -> Sequence[jax.Array]:
     operands = tuple(map(jnp.asarray, operands))
     if any(map(LIBRARY.is_on_gpu, operands)):
-        return _compiled(*operands, form=form)
+        # XLA leaves a callback's error in its outputs, which a gradient may never read.
+        results = _compiled(*operands, form=form)
+        return jax.block_until_ready(results) if waits(form) else results
     # This compiles nothing for each new shape, and errors keep their types.
     return _run_now(put_together(form, list(map(_wrapped, operands))))
 

@@ -34,6 +34,21 @@ def borrowed(address: int, shape: Shape, strides: Shape, dtype: DType, owner: An
     return np.asarray(_HostMemory(address, shape, strides, dtype.itemsize, owner)).view(dtype)
 
 
+def publish(array: Array) -> None:
+    """Do `Library.publish` for a view of another library's memory."""
+    if not on_host(array):
+        from segred.cuda._queue import Queue
+
+        with Queue({"array": array}) as queue:
+            queue.publish(array)
+
+
+def is_published(address: int) -> bool:
+    from segred.cuda._streams import published
+
+    return address in published
+
+
 def address_of(array: Array) -> int:
     return array.ctypes.data if on_host(array) else array.address
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from segred import _gradients
 from segred._determinism import resolve_setting
-from segred._dispatch import apply, apply_all, copied, placed_like, settle
+from segred._dispatch import apply, apply_all, copied, place_of, placed_like, settle
 from segred._dtypes import is_integral, native
 from segred._engine.records import Array, Shape
 from segred._frameworks.traced import Traced, refuse
@@ -75,6 +75,9 @@ class Tape(Library):
 
     def is_inert(self, raw: Traced) -> bool:
         return False
+
+    def place_of(self, raw: Traced) -> Hashable:
+        return place_of(raw._value)
 
     def view(self, raw: Traced) -> Array:
         refuse("a conversion to NumPy")

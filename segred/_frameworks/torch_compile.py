@@ -13,12 +13,15 @@ import segred._frameworks.torch_library  # noqa: F401  (it registers the operato
 from segred._api.entry import ENTRIES
 from segred._api.matrices import COO, Matrix
 from segred._api.segments import Segments
+from segred._operands.arguments import as_dtype
 
 _COUNTS = "num_segments", "length", "minlength"
 _PARAMETERS = {name: tuple(inspect.signature(function).parameters) for name, function in ENTRIES.items()}
 
 
 def call_unread(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("dtype") is not None:
+        kwargs = {**kwargs, "dtype": _name_of(kwargs["dtype"])}
     if not _can_cross(args) or not _can_cross(tuple(kwargs.values())):
         return _call_outside_the_graph(name, args, kwargs)
     result = _call(
@@ -28,6 +31,11 @@ def call_unread(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return result
     # Dynamo turned the ndarrays into tensors.
     return tuple([each.numpy() for each in result]) if isinstance(result, tuple) else result.numpy()
+
+
+@torch.compiler.assume_constant_result
+def _name_of(dtype: Any) -> str:
+    return as_dtype(dtype).name
 
 
 def _arguments(names: tuple[str, ...], values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -60,9 +68,9 @@ def _holds_a_tensor(value: Any) -> bool:
 
 def _packed(value: Any) -> Any:
     if isinstance(value, Segments):
-        return "Segments", _packed(value._arrays), value._shape, value._count, value._trusted
+        return "Segments", _packed(value._arrays), value._shape, value._count, value._trusted, value._validated
     if isinstance(value, Matrix):
-        return "Matrix", _packed(value._values), value._shape, _packed(value._sides), value._trusted
+        return "Matrix", _packed(value._values), value._shape, _packed(value._sides), value._trusted, value._validated
     if isinstance(value, (tuple, list)):
         return tuple([_packed(each) for each in value])
     return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
@@ -71,8 +79,8 @@ def _packed(value: Any) -> Any:
 def _unpacked(value: Any) -> Any:
     kind = value[0] if isinstance(value, tuple) and value and isinstance(value[0], str) else None
     if kind == "Matrix":
-        _, values, shape, sides, trusted = value
-        return COO._of(values, shape, list(sides), trusted)  # a product does not ask which class it is
+        _, values, shape, sides, trusted, validated = value
+        return COO._of(values, shape, list(sides), trusted, validated)  # a product does not ask which class it is
     return Segments._of(*value[1:]) if kind == "Segments" else value
 
 

@@ -9,11 +9,15 @@ import torch
 from torch.autograd import forward_ad
 
 from segred import _gradients
-from segred._dispatch import raw_of, with_known_bound
+from segred._dispatch import with_known_bound
 from segred._dtypes import DType, is_bfloat16, native, unsigned
+from segred._engine.backend import HOST_IN_CAPTURE
 from segred._engine.records import Array
 from segred._frameworks import torch_op
+from segred._frameworks.memory import is_published, publish
 from segred._frameworks.torch_op import NUMPY_TYPES, TORCH_TYPES, device_of, parsed, spec_of
+from segred._operands.arrays import natively
+from segred._operands.devices import backend_for, on_host
 from segred._operands.library import Foreign, Library
 from segred._primitives.calls import batch_together, fields_of, put_together, take_apart
 from segred._primitives.pointwise import Stack, Unstack
@@ -52,11 +56,18 @@ class _Torch(Library):
         # Work that is being captured in a CUDA graph has not run.
         return self.is_inert(raw) and not (raw.is_cuda and torch.cuda.is_current_stream_capturing())
 
+    def publish(self, raw: torch.Tensor) -> None:
+        publish(self.view(raw))
+
+    def place_of(self, raw: torch.Tensor) -> torch.device:
+        return raw.device
+
     def view(self, raw: torch.Tensor) -> Array:
         return torch_op.view(raw.resolve_conj().resolve_neg())
 
     def placed_like(self, array: Array, like: torch.Tensor) -> torch.Tensor:
-        return _as_tensor(array).to(like.device)
+        with _lasting():
+            return _moved(_as_tensor(array, like.device), like.device)
 
     def default_setting(self, kind: str, raw: torch.Tensor) -> Any:
         if _is_compiling():
@@ -66,28 +77,59 @@ class _Torch(Library):
     def apply(self, call: Any) -> Sequence[torch.Tensor]:
         form, arrays, sizes = take_apart(with_known_bound(call) if _is_compiling() else call)
         own = [self.wraps(each) for each in arrays]
-        tensors = [_as_tensor(each) for each in arrays]
+        device = device_of([each.raw for each in arrays if self.wraps(each)])
+        tensors = [_as_tensor(each, device) for each in arrays]
         if not all(own) and torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
             # Autograd would not notice a change to another library's array before the backward pass.
-            tensors = [each if is_own else each.clone() for each, is_own in zip(tensors, own, strict=True)]
+            tensors = [
+                each if is_own or each.is_cuda else each.clone() for each, is_own in zip(tensors, own, strict=True)
+            ]
         if isinstance(call, Stack):
-            return [torch.stack([each.to(tensors[0].device) for each in tensors], call.axis)]
+            return [torch.stack([_moved(each, tensors[0].device) for each in tensors], call.axis)]
         if isinstance(call, Unstack):
-            return torch.unbind_copy(tensors[0], call.axis)
-        # What a Segments or a matrix keeps must also serve later calls that train.
-        lasts = isinstance(call, STRUCTURAL) and torch.is_inference_mode_enabled()
-        with torch.inference_mode(False) if lasts else contextlib.nullcontext():
+            # torch.unbind_copy has no batching rule.
+            return [each.clone(memory_format=torch.contiguous_format) for each in tensors[0].unbind(call.axis)]
+        with _lasting() if isinstance(call, STRUCTURAL) else contextlib.nullcontext():
             return _Primitive.apply(repr(form), sizes, *tensors)
 
 
 LIBRARY = _Torch()
 
 
-def _as_tensor(array: Array) -> torch.Tensor:
-    raw = raw_of(array, LIBRARY)
-    if not isinstance(raw, np.ndarray):
-        return raw if isinstance(raw, torch.Tensor) else torch.as_tensor(raw, device="cuda")
-    values = np.require(raw, native(raw.dtype), ["C", "A", "W"])
+def _lasting() -> contextlib.AbstractContextManager[Any]:
+    """What a Segments or a matrix keeps must also serve later calls that train."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if tensor.device != device and (tensor.is_cuda or device.type == "cuda") and not _is_compiling():
+        if torch.cuda.is_current_stream_capturing():
+            raise ValueError(HOST_IN_CAPTURE)
+        if tensor.is_cuda and is_published(tensor.data_ptr()):
+            torch.cuda.synchronize(tensor.device)  # PyTorch's copy knows nothing of the stream that computed it
+    return tensor.to(device)
+
+
+def _copied_on_its_gpu(array: Array, beside: torch.device) -> torch.Tensor:
+    """PyTorch would neither wait for another library's stream, nor keep its memory from that stream's next work."""
+    from segred.cuda._device import device_holding
+
+    is_anywhere = not array.size and beside.type == "cuda"
+    device = beside if is_anywhere else torch.device("cuda", device_holding({"an operand": array}).number)
+    tensor = torch.empty(array.shape, dtype=TORCH_TYPES[native(array.dtype)], device=device)
+    out = torch_op.view(tensor)
+    with torch.cuda.device(device), backend_for({"its copy": out, "an operand": array}) as backend:
+        backend.assign(out, backend.contiguous(array, out.dtype, out.shape))
+    return tensor
+
+
+def _as_tensor(array: Array, beside: torch.device) -> torch.Tensor:
+    if LIBRARY.wraps(array):
+        return array.raw
+    array = natively(array, "an operand from another library")
+    if not on_host(array):
+        return _copied_on_its_gpu(array, beside)
+    values = np.require(array, native(array.dtype), ["C", "A", "W"])
     bits = values.view(unsigned(values.dtype)) if is_bfloat16(values.dtype) else values
     tensor = torch.tensor(bits, device="cpu") if _is_compiling() else torch.from_numpy(bits)
     return tensor.view(torch.bfloat16) if bits is not values else tensor

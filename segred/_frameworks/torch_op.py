@@ -14,10 +14,9 @@ from segred._determinism import resolve_setting
 from segred._dispatch import run
 from segred._dtypes import DType, named
 from segred._engine.records import Array, Shape
-from segred._frameworks.memory import Lender, borrowed
+from segred._frameworks.memory import Lender, borrowed, is_published
 from segred._primitives.calls import Form, Spec, put_together
-from segred._primitives.index import Index
-from segred._primitives.structure import Unique
+from segred._primitives.structure import Unique, waits
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 bfloat16 float16 float32 float64 complex64 complex128"
 NUMPY_TYPES = {getattr(torch, name): named(name) for name in _NAMES.split()}
@@ -57,9 +56,10 @@ def _run(form: str, sizes: Sequence[int], tensors: Sequence[torch.Tensor]) -> li
         raise ValueError(f"num_segments, or another size, is {min(sizes)}, but must be at least 0")
     if forward_ad._current_level >= 0 and not is_wrapped.get():
         raise NotImplementedError("an exported graph has no forward-mode derivative of segred; use the original module")
-    from_host = device.type == "cuda" and any(each.is_cpu and each.dtype != torch.bool for each in tensors)
-    if from_host and torch.cuda.is_current_stream_capturing():
-        raise ValueError("a CUDA graph cannot hold an operand that is on the host; move the ids and weights to the GPU")
+    for each in tensors:
+        if each.is_cuda and is_published(each.data_ptr()):
+            # Its owner may drop it while this work is still queued.
+            each.record_stream(torch.cuda.current_stream(each.device))
 
     def empty(shape: Shape, dtype: DType) -> torch.Tensor:
         return torch.empty(shape, dtype=TORCH_TYPES[dtype], device=device)
@@ -95,16 +95,7 @@ waiting_primitive.register_fake(_describe)
 def operator_for(form: str, tensors: Sequence[torch.Tensor]) -> Any:
     """Choose the operator that tells a compiler whether the call can be part of a CUDA graph."""
     on_both = len({each.is_cuda for each in tensors}) > 1
-    return waiting_primitive if on_both or (tensors[0].is_cuda and _waits(parsed(form))) else primitive
-
-
-def _waits(form: Any) -> bool:
-    if not isinstance(form, tuple):
-        return False
-    if form[0] == Index.__name__:
-        index = Index._make(form[1:])
-        return index.validate or index.bound is None
-    return form[0] == Unique.__name__ or any(map(_waits, form[1:]))
+    return waiting_primitive if on_both or (tensors[0].is_cuda and waits(parsed(form))) else primitive
 
 
 def current_setting(kind: str) -> bool:

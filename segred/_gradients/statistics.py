@@ -17,7 +17,7 @@ from segred._gradients.steps import (
 from segred._primitives.calls import Operand, Spec
 from segred._primitives.pointwise import Map
 from segred._primitives.statistics import SLOPE, TOTAL, Center, Statistic
-from segred._primitives.sums import Reduce
+from segred._primitives.sums import Gather, Reduce
 
 
 def _reads_result(call: Statistic) -> bool:
@@ -30,11 +30,15 @@ needs_result.register(Statistic, _reads_result)
 
 @needs_operand.register
 def _(call: Statistic, field: str) -> bool:
-    return call.operation not in (SLOPE, TOTAL) and not (call.is_per_term and _reads_result(call))
+    if call.operation in (SLOPE, TOTAL):
+        return field == "spreads"
+    return not (call.is_per_term and _reads_result(call))
 
 
 @chain_of.register
 def _(call: Statistic, field: str, result: Operand) -> Chain:
+    if field == "spreads":
+        return _spreads_chain(call)
     if call.operation in (SLOPE, TOTAL):
         return itself(call, field)
     data, wide = Spec.of(call.data), widened(native(call.data.dtype))
@@ -56,14 +60,21 @@ def _(call: Statistic, field: str, result: Operand) -> Chain:
 
 def _variance_chain(call: Statistic, result: Operand) -> Chain:
     data, wide = Spec.of(call.data), widened(native(call.data.dtype))
-    slopes = apply(call._replace(operation=SLOPE, dtype=wide))
+    # The slopes of std are near 1 however large or small the data, unlike the two factors that they are made of.
+    slopes = apply(call._replace(operation=SLOPE, dtype=wide, spreads=result if call.operation == "std" else None))
     steps = [_weighted_sum(call, data, mapped("conjugate", slopes) if wide.kind == "c" else slopes, wide)]
-    steps = then(steps, "copy", None, widened(call.dtype)) if wide.kind == "c" else steps
-    if call.operation == "var":
-        return steps if call.dtype == widened(call.dtype) else then(steps, "copy", None, call.dtype)
-    # Too few rows give NaN whatever they hold. A divisor of 0 gives them no gradient.
-    divisors = mapped("keep", mapped("add", result, result), mapped("equal", result, result, BOOL))
-    return then(steps, "divide", divisors, call.dtype)
+    return steps if call.dtype == wide else then(steps, "copy", None, call.dtype)
+
+
+def _spreads_chain(call: Statistic) -> Chain:
+    """A slope falls by the share by which its spread grows."""
+    spreads, wide = Spec.of(call.spreads), widened(native(call.data.dtype))
+    # Too few rows have the spread NaN whatever they hold. A divisor of 0 gives them no gradient.
+    divisors = mapped("keep", call.spreads, mapped("equal", call.spreads, call.spreads, BOOL))
+    shares = Map("divide", spreads, divisors, spreads.shape, wide)
+    slopes = mapped("negate", apply(call._replace(dtype=wide)))
+    by = call.by._replace(bound=spreads.shape[call.axis], validate=False)
+    return [(shares, "x"), (Gather(shares.specs()[0], slopes, by, call.axis, call.dtype, call.deterministic), "data")]
 
 
 def _weighed(data: Spec, shares: Operand) -> Step:

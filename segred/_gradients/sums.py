@@ -4,7 +4,7 @@ from typing import Any
 
 from segred._determinism import is_exact
 from segred._dispatch import apply
-from segred._dtypes import BOOL, native, position_type, widened
+from segred._dtypes import BOOL, DType, arithmetic_type, native, position_type, widened
 from segred._gradients.steps import (
     Chain,
     chain_of,
@@ -40,12 +40,12 @@ def _(call: Others, field: str) -> bool:
 
 @chain_of.register
 def _(call: Reduce, field: str, result: Operand) -> Chain:
-    wide = widened(native(call.data.dtype))
+    wide = arithmetic_type(call.data.dtype, call.dtype)
     total = call._replace(operation="sum", dtype=wide, fill=0)
     if call.operation == "sum":
         return itself(call, field)
     if call.operation == "prod":
-        others = apply(Others(call.data, None, call.by, call.axis))
+        others = apply(Others(_widened_to(wide, call.data), None, call.by, call.axis))
         return itself(total._replace(weights=others, dtype=call.dtype), "data")
     if call.operation in ("min", "max"):
         # The terms that equal the result share it equally.
@@ -64,12 +64,17 @@ def _(call: Reduce, field: str, result: Operand) -> Chain:
             else _per_term(call, mapped("divide", mean, divisor), weights)
         )
         terms = (
-            call.data
+            _widened_to(wide, call.data)
             if call.rows is None
             else apply(Gather(call.data, None, call.rows, call.axis, wide, call.deterministic))
         )
         total = total._replace(data=mapped("subtract", terms, share, wide), rows=None)
     return then(itself(total, field), "divide", divisor, call.dtype)
+
+
+def _widened_to(dtype: DType, data: Operand) -> Operand:
+    """Return data that a step which computes in its operand's accumulation type will compute on in `dtype`."""
+    return data if widened(native(data.dtype)) == dtype else mapped("copy", data, dtype=dtype)
 
 
 def _divisor(call: Reduce, total: Reduce) -> tuple[Operand, Operand]:

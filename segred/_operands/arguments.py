@@ -7,16 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from segred._dtypes import FLOAT64, INT64, LARGEST_INT, DType, finite_range, is_integral, unsigned
+from segred._dtypes import (
+    FLOAT64,
+    INT64,
+    LARGEST_INT,
+    DType,
+    finite_range,
+    is_integral,
+    is_supported,
+    named,
+    native,
+    unsigned,
+)
 from segred._engine.backend import Backend
 from segred._engine.records import Array, Shape
-from segred._operands.arrays import as_any_array, as_array, describe, natively, require_computed
+from segred._operands.arrays import as_any_array, as_array, describe, natively, require_computed, to_numpy
 from segred._operands.devices import download
 
 
-def as_ids(value: Any, name: str, lazy: bool = False) -> Array:
+def as_ids(value: Any, name: str, lazy: bool = False, takes_bools: bool = False) -> Array:
     array = as_any_array(value, name, INT64, lazy)
-    if array.dtype.kind not in "iu":
+    if array.dtype.kind not in ("biu" if takes_bools else "iu"):
         raise TypeError(f"{name} must be integers of up to 64 bits, not {describe(value, array)}")
     return array
 
@@ -38,6 +49,8 @@ def as_integer(value: Any, name: str) -> int:
         return value
     require_computed(value, name)
     try:
+        if getattr(value, "shape", None) == () and not hasattr(value, "__index__"):  # a scalar of CuPy or Numba
+            value = to_numpy(value)[()]
         if not isinstance(value, bool):
             return operator.index(value)
     except TypeError:
@@ -54,6 +67,19 @@ def as_count(value: Any, name: str) -> int:
 
 def as_segment_count(value: Any) -> int | None:
     return None if value is None else as_count(value, "num_segments")
+
+
+def as_dtype(value: Any) -> DType:
+    """Read the argument `dtype`, as NumPy or a framework spells it."""
+    try:
+        name = value if isinstance(value, str) else getattr(value, "name", None)
+        name = str(value).removeprefix("torch.") if type(value).__module__ == "torch" else name
+        dtype = named(name) if isinstance(name, str) else np.dtype(value)
+        if is_supported(dtype):
+            return native(dtype)
+    except (TypeError, ValueError):
+        pass
+    raise TypeError(f"dtype must be a type of bools, integers, floats or complex numbers, not {value!r}")
 
 
 def as_shape(value: Any, name: str, rank: int) -> Shape:
@@ -97,10 +123,9 @@ def as_indices(value: Any, data_shape: Shape, ids_shape: Shape) -> Array:
     return indices
 
 
-def as_weights(value: Any, data_type: DType, terms_shape: Shape, axis: int, ids_shape: Shape, lazy: bool) -> Array:
+def as_weights(value: Any, terms_shape: Shape, axis: int, ids_shape: Shape, lazy: bool) -> Array:
     """Return the weights with axes of length 1 added, so that they line up with the terms and cover the ids' axes."""
     weights = as_array(value, "weights", INT64, lazy)
-    require_factor_type("weights", weights.dtype, "data", data_type)
     # The rank alone decides what they line up with, so lengths that happen to be equal cannot change their meaning.
     rank = len(weights.shape)
     first = axis if rank == len(ids_shape) else 0
@@ -112,12 +137,10 @@ def as_weights(value: Any, data_type: DType, terms_shape: Shape, axis: int, ids_
     return weights.reshape((1,) * first + weights.shape + (1,) * (axis + len(ids_shape) - first - rank))
 
 
-def require_factor_type(name: str, dtype: DType, data_name: str, data_type: DType) -> None:
+def require_factor_type(name: str, dtype: DType, data_name: str, data_type: DType, cure: str) -> None:
     """Refuse factors that would lose their fraction or imaginary part in the data's type."""
     if (is_integral(data_type) and not is_integral(dtype)) or (dtype.kind == "c" and data_type.kind != "c"):
-        raise TypeError(
-            f"{name} of dtype {dtype} cannot apply to {data_name} of dtype {data_type}; convert {data_name}"
-        )
+        raise TypeError(f"{name} of dtype {dtype} cannot apply to {data_name} of dtype {data_type}; {cure}")
 
 
 def fill_bits(value: Any, dtype: DType, name: str) -> int:

@@ -57,7 +57,7 @@ def as_any_array(value: Any, name: str, if_empty: DType | None = None, lazy: boo
         return view_of(value, name)
     _require_nothing_lost(value, name)
     try:
-        array = np.asarray(value)
+        array = _unmasked(value, name)
     except ValueError as error:
         raise ValueError(f"{name} cannot be read as an array: {error}") from None
     if if_empty is not None and not array.size and isinstance(value, list | tuple | range):
@@ -80,18 +80,25 @@ def describe(value: Any, array: Array) -> str:
     return f"{array.dtype}, which is how NumPy reads this {type(value).__name__}"
 
 
+def _unmasked(value: Any, name: str) -> NDArray[Any]:
+    array = np.asanyarray(value)
+    if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):  # importing that is slow
+        raise TypeError(f"{name} is a masked array, or gives one, whose mask would be lost; use its filled() method")
+    return np.asarray(array)
+
+
 def _require_nothing_lost(value: Any, name: str) -> None:
-    """Refuse what `np.asarray` would strip of a mask or a derivative, at any depth of lists."""
-    masked, items = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()), [value]  # importing that is slow
-    for _ in range(_MOST_AXES + 1):
+    """Refuse a list whose items, at any depth, `np.asarray` would strip of a mask or a derivative."""
+    items = value if isinstance(value, list | tuple) else ()
+    for _ in range(_MOST_AXES):
         kinds = set(map(type, items))
-        if any(issubclass(kind, masked) for kind in kinds):
-            raise TypeError(f"{name} is a masked array, whose mask would be lost; use its filled() method")
-        if any(not issubclass(kind, Number | np.generic | np.ndarray | list | tuple) for kind in kinds):
+        if any(kind is not np.ndarray and not issubclass(kind, Number | np.generic | list | tuple) for kind in kinds):
             for item in items:
                 require_computed(item, name)
                 if (library := library_of(item)) and not library.is_inert(item):
                     raise TypeError(f"{name} is a list of arrays that are traced or need gradients; use segred.stack")
+                if not library and hasattr(item, "__array__"):
+                    _unmasked(item, name)
         if not any(issubclass(kind, list | tuple) for kind in kinds):
             return
         lists = {id(item): item for item in items if isinstance(item, list | tuple)}

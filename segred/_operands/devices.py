@@ -29,9 +29,3 @@ def backend_for(
 def download(array: Array) -> NDArray[Any]:
     with backend_for({"array": array}) as backend:
         return backend.download(array)
-
-
-def wait_for(array: Array) -> None:
-    """Wait until the work on an array's stream is done."""
-    with backend_for({"array": array}) as backend:
-        backend.wait()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from segred._determinism import resolve_setting
@@ -36,6 +36,13 @@ class Library:
     def may_keep(self, raw: Any) -> bool:
         """Tell whether what is computed from it now will hold in later calls."""
         return self.is_inert(raw)
+
+    def publish(self, raw: Any) -> None:
+        """Make segred's later calls, on any stream, wait for the work that is computing this array."""
+
+    def place_of(self, raw: Any) -> Hashable:
+        """Return what is equal for arrays that `placed_like` would not move."""
+        return self
 
     def view(self, raw: Any) -> Array:
         """Return an ndarray or a device array with the same memory."""

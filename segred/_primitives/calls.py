@@ -49,7 +49,10 @@ _RECORDS: dict[str, Any] = {}
 
 
 def record(kind: type[R]) -> type[R]:
-    """Let calls hold, or be, this NamedTuple."""
+    """Let calls hold, or be, this NamedTuple.
+
+    Exported programs store its name and its fields by position, so a new field must come last and have a default.
+    """
     _RECORDS[kind.__name__] = kind
     return kind
 
@@ -82,19 +85,20 @@ def take_apart(call: Any) -> tuple[Form, list[Operand], list[Any]]:
     """Return a call's constants as nested tuples of literals, its arrays, and any sizes that a compiler left open."""
     arrays: list[Operand] = []
     sizes: list[Any] = []
+    return _encoded(call, arrays, sizes), arrays, sizes
 
-    def encode(value: Any) -> Any:
-        if value is None or isinstance(value, int | str):
-            return value
-        if _is_nested(value):
-            return type(value).__name__, *map(encode, value)
-        if isinstance(value, np.dtype):
-            return "dtype", value.name
-        kind, found = ("array", arrays) if _is_array(value) else ("size", sizes)
-        found.append(value)
-        return kind, len(found) - 1
 
-    return encode(call), arrays, sizes
+def _encoded(value: Any, arrays: list[Operand], sizes: list[Any]) -> Any:
+    # As a closure this would refer to itself, and keep the arrays alive until the next garbage collection.
+    if value is None or isinstance(value, int | str):
+        return value
+    if _is_nested(value):
+        return type(value).__name__, *[_encoded(each, arrays, sizes) for each in value]
+    if isinstance(value, np.dtype):
+        return "dtype", value.name
+    kind, found = ("array", arrays) if _is_array(value) else ("size", sizes)
+    found.append(value)
+    return kind, len(found) - 1
 
 
 def put_together(form: Any, arrays: Sequence[Operand], sizes: Sequence[Any] = ()) -> Any:
@@ -105,12 +109,13 @@ def put_together(form: Any, arrays: Sequence[Operand], sizes: Sequence[Any] = ()
         return named(form[1])
     if kind in ("array", "size"):
         return (arrays if kind == "array" else sizes)[form[1]]
-    return tuple.__new__(_RECORDS.get(kind, tuple), [put_together(each, arrays, sizes) for each in form[1:]])
+    fields = [put_together(each, arrays, sizes) for each in form[1:]]
+    return _RECORDS[kind](*fields) if kind in _RECORDS else tuple(fields)
 
 
 def fields_of(form: Form) -> dict[int, str]:
     """Return the name of each array that is a field of the call itself, by its number. Only those have gradients."""
-    values = zip(_RECORDS[form[0]]._fields, form[1:], strict=True)
+    values = zip(_RECORDS[form[0]]._fields, form[1:], strict=False)
     return {value[1]: name for name, value in values if isinstance(value, tuple) and value[0] == "array"}
 
 

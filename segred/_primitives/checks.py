@@ -1,10 +1,12 @@
 """Brings each `Index` to the device and checks its values, with the same errors everywhere."""
 
+import itertools
+
 import numpy as np
 
 from segred._dtypes import LARGEST_INT, position_type
 from segred._engine.backend import Backend
-from segred._engine.records import Grouping, Ids, Survey
+from segred._engine.records import Array, Grouping, Ids, Survey, grouping_rules
 from segred._operands.arguments import require_room
 from segred._primitives.index import Index
 
@@ -21,9 +23,13 @@ class Resolved:
         if self._ids is None and self.index.ids is not None:
             self._ids = self._backend.integers(self.index.ids).reshape((self.count,))
         elif self._ids is None:
-            require_room(self._backend, f"the ids of {self.count} rows", (self.count,), position_type(self.bound))
-            self._ids = self._backend.members(self.grouping, self.count)
+            self._ids = self.grouped_ids()
         return Ids(self._ids, self.count, self.bound, self.index.may_drop, self.ascending)
+
+    def grouped_ids(self) -> Array:
+        """Return new ids from the grouping, with -1 for each term that it drops."""
+        require_room(self._backend, f"the ids of {self.count} rows", (self.count,), position_type(self.bound))
+        return self._backend.members(self.grouping, self.count)
 
     @property
     def grouping(self) -> Grouping:
@@ -53,9 +59,18 @@ class Resolved:
         bound = LARGEST_INT if self.index.may_exceed else self.index.limit
         return self.ids._replace(bound=bound, ascending=self.index.ascending, may_exceed=self.index.may_exceed)
 
-    def learn(self, survey: Survey) -> None:
-        """Raise the error for a fault that a survey of the rule found, or else make use of what it found."""
+    @property
+    def rules(self) -> list[Ids]:
+        if not self.index.checks_grouping:
+            return [self.rule]
+        offsets, order = (None if each is None else self._backend.integers(each) for each in self.index.arrays[1:3])
+        return [self.rule, *grouping_rules(Grouping(offsets, order, self.bound), self.count)]
+
+    def learn(self, survey: Survey, *of_grouping: Survey) -> None:
+        """Raise the error for a fault that the surveys of the rules found, or else make use of what they found."""
         index = self.index
+        if of_grouping:
+            self._require_whole(*of_grouping)
         if index.validate and survey.first_fault is not None:
             raise self._error(survey.first_fault)
         if index.ids is not None:
@@ -67,6 +82,20 @@ class Resolved:
             raise ValueError(f"{index.name} ends at {survey.largest}, but there are {self.count} entries")
         else:
             self.trusted, self.count = True, survey.largest
+
+    def _require_whole(self, offsets: Survey, order: Survey | None = None) -> None:
+        """Arithmetic on a grouping may leave it in range, but moves its ends."""
+        is_whole = offsets.first_fault is None and (self.index.may_drop or not offsets.first)
+        if order is None or not self.index.may_drop:
+            is_whole &= offsets.largest == self.count
+        if order is not None:
+            is_whole &= order.first_fault is None and order.largest == self.count - 1
+        if not is_whole:
+            raise ValueError(
+                f"{self.index.name} was rebuilt from index arrays that have been changed, as by jax.tree.map; "
+                "change only a matrix's values, with its with_values"
+            )
+        self.trusted = True
 
     def _error(self, flat_position: int) -> Exception:
         name, (_, _, bound, may_drop, _, may_exceed) = self.index.name, self.rule
@@ -99,15 +128,17 @@ class Checks:
         self._pending = [each for each in self.resolved if each.index.validate or each.index.bound is None]
         # Kernels neither find a bound nor check offsets, and they object to every id that reaches the bound.
         if at_once or any(
-            each.index.bound is None or each.index.ids is None or each.index.may_exceed for each in self._pending
+            each.index.bound is None or each.index.offsets is not None or each.index.may_exceed
+            for each in self._pending
         ):
             self.survey()
 
     def survey(self) -> None:
         if self._pending:
-            surveys = self._backend.survey(*(each.rule for each in self._pending))
-            for each, survey in zip(self._pending, surveys, strict=True):
-                each.learn(survey)
+            rules = [each.rules for each in self._pending]
+            surveys = iter(self._backend.survey(*itertools.chain(*rules)))
+            for each, own in zip(self._pending, rules, strict=True):
+                each.learn(*itertools.islice(surveys, len(own)))
             self._pending = []
 
     def finish(self, watched: Resolved | None = None) -> None:

@@ -10,7 +10,9 @@ from segred._dtypes import (
     FLOAT32,
     FLOAT64,
     INT64,
+    UINT64,
     DType,
+    arithmetic_type,
     component,
     finite_range,
     is_integral,
@@ -54,10 +56,11 @@ def default_result(operation: str, dtype: DType, is_sorted: bool) -> tuple[DType
     if operation in ("min", "max"):
         require_order(operation, dtype)
         return dtype, fill_bits(0 if is_sorted else finite_range(dtype)[operation == "min"], dtype, "fill_value")
-    out = INT64 if dtype == BOOL else dtype
-    if is_integral(dtype) and (operation == "sqrt_n" or (operation == "mean" and not is_sorted)):
-        out = float_type(dtype)
-    return out, 0
+    if not is_integral(dtype) or (operation == "mean" and is_sorted and dtype != BOOL):
+        return dtype, 0
+    if operation == "sqrt_n" or (operation == "mean" and not is_sorted):
+        return float_type(dtype), 0
+    return UINT64 if dtype == UINT64 else INT64, 0
 
 
 def float_type(dtype: DType) -> DType:
@@ -92,9 +95,10 @@ def summing(data: DType, accumulator: DType, exact: bool = False, out: DType | N
 @functools.lru_cache(256)
 def plan(operation: str, data: DType, out: DType, fill: int, exact: bool = False) -> Reduction:
     ending = Ending(_SCALING.get(operation, UNSCALED), fill)
-    accumulator = (
-        INT64 if is_integral(data) and ending.scaling != UNSCALED else widened(out if is_integral(data) else data)
-    )
+    if operation in ("min", "max"):
+        accumulator = widened(data)
+    else:
+        accumulator = INT64 if is_integral(data) and ending.scaling != UNSCALED else arithmetic_type(data, out)
     once = rounding(exact, accumulator, out if ending.scaling == UNSCALED else accumulator)
     return Reduction(Fold(_COMBINE[operation], data, accumulator, out, once), ending, exact)
 

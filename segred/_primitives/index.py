@@ -45,14 +45,20 @@ class Index(NamedTuple):
         """The array that the rule is about."""
         return self.offsets if self.ids is None else self.ids
 
-    def holding(self, *arrays: Any, trusted: bool) -> Index:
+    @property
+    def checks_grouping(self) -> bool:
+        """Whether it holds a grouping from outside beside its ids, which are then not all that is to be checked."""
+        return self.validate and not self.trusted and self.ids is not None and self.offsets is not None
+
+    def holding(self, *arrays: Any, trusted: bool, validate: bool) -> Index:
         """Add the `arrays` that a `Segments` or a matrix held, which JAX may have replaced with anything."""
         ids, offsets, order, partners = (None if each is None else as_ids(each, self.name) for each in arrays)
         shapes = self.shape, (self.limit + 1,), (self.size,), (self.size,)
         for array, shape in zip((ids, offsets, order, partners), shapes, strict=True):
             if array is not None and array.shape != shape:
                 raise ValueError(f"{self.name} was rebuilt with an array of shape {array.shape} in place of {shape}")
-        return self._replace(ids=ids, offsets=offsets, order=order, partners=partners, trusted=trusted)
+        held = self._replace(ids=ids, offsets=offsets, order=order, partners=partners)
+        return held._replace(trusted=trusted, validate=validate and not trusted)
 
     @property
     def limit(self) -> int:

@@ -12,7 +12,8 @@ from segred._operands.arguments import count_of_segments, require_room
 from segred._primitives import folds
 from segred._primitives.checks import Checks, Resolved
 
-_ARRAYS_OF_TERMS, _ARRAYS_OF_SEGMENTS = 3, 4  # the most that are scratch at once
+# The most arrays of the accumulation type that are scratch at once. A variance's float64 squares count double.
+_SCRATCH, _VARIANCE_SCRATCH = (3, 4), (4, 10)  # with a row for each term, and for each segment
 
 
 class Segmented:
@@ -30,6 +31,15 @@ class Segmented:
     def terms(self, array: Array, dtype: DType | None = None) -> Array:
         dtype = native(array.dtype) if dtype is None else dtype
         return self._backend.contiguous(array, dtype, array.shape).reshape(self._shape)
+
+    def per_segment(self, array: Array, dtype: DType) -> Array:
+        shape = self._shape[0], self._ids.bound, self._shape[2]
+        return self._backend.contiguous(array, dtype, array.shape).reshape(shape)
+
+    def ones(self, dtype: DType) -> Array:
+        """Return a 1 for each column of each segment."""
+        shape = self._shape[0], self._ids.bound, self._shape[2]
+        return self._backend.contiguous(self._backend.integer(1, dtype).reshape((1, 1, 1)), dtype, shape)
 
     def fold(self, combine: str, terms: Array, weights: Array | None = None, **ending: int) -> Array:
         wide = widened(terms.dtype)
@@ -63,7 +73,9 @@ class Segmented:
 
 
 @contextlib.contextmanager
-def segmented(backend: Backend, call: Any, data: Array) -> Iterator[tuple[Segmented | None, Shape]]:
+def segmented(
+    backend: Backend, call: Any, data: Array, is_variance: bool = False
+) -> Iterator[tuple[Segmented | None, Shape]]:
     """Check a call's ids, and yield their `Segmented` unless the result is empty, and the result's shape."""
     checks = Checks(backend, call.by)
     (by,), before, after = checks.resolved, data.shape[: call.axis], data.shape[call.axis + len(call.by.shape) :]
@@ -71,7 +83,8 @@ def segmented(backend: Backend, call: Any, data: Array) -> Iterator[tuple[Segmen
     panels, width = math.prod(before), math.prod(after)
     wide = widened(call.dtype if is_integral(data.dtype) else native(data.dtype))
     is_empty = not math.prod(shape)
-    scratch = panels * width * wide.itemsize * (_ARRAYS_OF_TERMS * by.count + _ARRAYS_OF_SEGMENTS * by.bound)
+    of_terms, of_segments = _VARIANCE_SCRATCH if is_variance else _SCRATCH
+    scratch = panels * width * wide.itemsize * (of_terms * by.count + of_segments * by.bound)
     scratch += 2 * INT64.itemsize * by.bound  # offsets and counts
     require_room(backend, count_of_segments(by.bound), shape, call.dtype, 0 if is_empty else scratch)
     yield None if is_empty else Segmented(backend, by, (panels, by.count, width), wide), shape

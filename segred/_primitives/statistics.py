@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from segred._dtypes import INT64, DType, component, is_integral, position_type
+from segred._dtypes import FLOAT16, FLOAT64, INT64, DType, component, is_integral, position_type
 from segred._engine.backend import Backend
 from segred._engine.records import BY_COUNT, Array
 from segred._primitives.calls import Operand, Setting, Spec, record
@@ -14,7 +14,7 @@ from segred._primitives.segmented import Segmented, segmented
 
 # Gradients need these two, which are linear in the terms and their own transposes.
 TOTAL = "total"  # of each term's segment
-SLOPE = "slope"  # of the variance at each term: 2 (x - mean) / (n - ddof), or 0 if n <= ddof
+SLOPE = "slope"  # of var or std at each term: (x - mean) / ((n - ddof) * spread), or 0 if n <= ddof
 _VECTOR_WIDTH = 4
 
 
@@ -27,6 +27,7 @@ class Statistic(NamedTuple):
     dtype: DType
     deterministic: Setting
     ddof: int = 0
+    spreads: Operand = None  # for a `SLOPE`: each segment's std. Without them it is that of var, whose spread is 1/2
 
     @property
     def is_per_term(self) -> bool:
@@ -42,10 +43,11 @@ class Statistic(NamedTuple):
         return self._replace(axis=self.axis + 1)
 
     def run(self, backend: Backend) -> list[Array]:
-        with segmented(backend, self, self.data) as (segments, shape):
+        compute = _OPERATIONS[self.operation]
+        with segmented(backend, self, self.data, compute is _variance_family) as (segments, shape):
             if segments is None:
                 return [backend.empty(shape, self.dtype)]
-            return [_OPERATIONS[self.operation](self, segments).reshape(shape)]
+            return [compute(self, segments).reshape(shape)]
 
 
 @record
@@ -117,16 +119,36 @@ def _position_of_extreme(call: Statistic, segments: Segmented) -> Array:
 
 
 def _variance_family(call: Statistic, segments: Segmented) -> Array:
-    x, wide = segments.terms(call.data), segments.accumulator
-    # Measuring from the first term keeps the digits that a large mean would cancel.
-    offsets = segments.each("difference", x, segments.firsts(x), wide)
+    offsets, scales = _scaled_offsets(segments.terms(call.data), segments)
     means = segments.fold("add", offsets, scaling=BY_COUNT)
     sizes = segments.counts(), segments.integer(call.ddof)
     if call.operation == SLOPE:
-        divisors = segments.map("half freedom", component(wide), *sizes)
-        return segments.each("divide", segments.each("subtract", offsets, means, wide), divisors, call.dtype, keep=True)
-    totals = segments.fold("add", segments.each("squared distance", offsets, means, component(wide)))
-    return segments.map(call.operation, call.dtype, totals, *sizes, keep=True)
+        real = component(segments.accumulator)
+        if call.spreads is None:
+            factors = segments.map("half", real, scales)
+        else:
+            factors = segments.map("multiply", real, scales, segments.per_segment(call.spreads, real))
+        deviations = segments.each("subtract", offsets, means, segments.accumulator)
+        return segments.each("divide", deviations, segments.map("freedom", real, *sizes, factors), call.dtype, True)
+    totals = segments.fold("add", segments.each("squared distance", offsets, means, FLOAT64))
+    return segments.map(
+        call.operation, call.dtype, segments.map("variance", FLOAT64, totals, *sizes), scales, keep=True
+    )
+
+
+def _scaled_offsets(x: Array, segments: Segmented) -> tuple[Array, Array]:
+    """Return each term less its segment's first, times a power of two for each segment; and those powers.
+
+    Measuring from the first term keeps the digits that a large mean would cancel. The scale keeps sums and squares
+    from overflowing or underflowing, and changes no bit where they would not.
+    """
+    wide, real, firsts = segments.accumulator, component(segments.accumulator), segments.firsts(x)
+    offsets = segments.each("difference", x, firsts, wide)
+    if is_integral(x.dtype) or x.dtype == FLOAT16:  # their range is too small to need it
+        return offsets, segments.ones(real)
+    conjugates = segments.map("conjugate", wide, offsets) if wide.kind == "c" else offsets
+    scales = segments.map("safe scale", real, segments.fold("add", offsets, conjugates))
+    return segments.each("scale", offsets, scales, wide), segments.map("halving", real, firsts, scales)
 
 
 def _total(call: Statistic, segments: Segmented) -> Array:

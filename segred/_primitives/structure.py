@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from segred._dtypes import INT64, DType, position_type
 from segred._engine.backend import Backend
@@ -73,7 +73,8 @@ class Members(NamedTuple):
         return [_ids_spec(self.by)]
 
     def run(self, backend: Backend) -> list[Array]:
-        return [Resolved(backend, self.by).ids.values.reshape(self.by.shape)]
+        (by,) = Checks(backend, self.by, at_once=True).resolved
+        return [by.grouped_ids().reshape(self.by.shape)]
 
 
 @record
@@ -103,6 +104,16 @@ class Unique(NamedTuple):
 
 
 STRUCTURAL = Keep, Group, Sort, Members, Unique
+
+
+def waits(form: Any) -> bool:
+    """Tell whether a call, as `take_apart` describes it, reads the values of ids: on a GPU it then waits for them."""
+    if not isinstance(form, tuple):
+        return False
+    if form[0] == Index.__name__:
+        index = Index(*form[1:])
+        return index.validate or index.bound is None
+    return form[0] == Unique.__name__ or any(map(waits, form[1:]))
 
 
 def _ids_spec(index: Index) -> Spec:

@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 from segred._determinism import is_exact
-from segred._dtypes import DType, native, widened
+from segred._dtypes import DType, arithmetic_type, native, widened
 from segred._engine.backend import Backend
 from segred._engine.records import Array, Grouping, Shape, Terms
 from segred._operands.arguments import count_of_segments, require_room
@@ -43,7 +43,7 @@ class Reduce(NamedTuple):
 
     @property
     def reduction(self) -> folds.Reduction:
-        data = self.dtype if self.data is None else native(self.data.dtype)
+        data = arithmetic_type(self.dtype, self.dtype) if self.data is None else native(self.data.dtype)
         return folds.plan(self.operation, data, self.dtype, self.fill, is_exact(self.deterministic))
 
     def specs(self) -> list[Spec]:
@@ -113,7 +113,9 @@ class Gather(NamedTuple):
             checks.finish()
             return [backend.empty(spec.shape, self.dtype)]
         (rows,) = checks.resolved
-        out = backend.gather(_terms(backend, self.data, self.weights, self.axis, rows, self.rows), self.dtype)
+        accumulator = arithmetic_type(self.data.dtype, self.dtype)
+        terms = _terms(backend, self.data, self.weights, self.axis, rows, self.rows, accumulator)
+        out = backend.gather(terms, self.dtype)
         checks.finish(rows)
         return [out.reshape(spec.shape)]
 
@@ -133,7 +135,8 @@ class RowDot(NamedTuple):
 
     def specs(self) -> list[Spec]:
         before, after = _around(self.right, self.axis, self.right_rows, self.right_rows)
-        return [Spec((before + self.right_rows.shape + after)[: self.rank], widened(native(self.left.dtype)))]
+        shape = (before + self.right_rows.shape + after)[: self.rank]
+        return [Spec(shape, arithmetic_type(self.left.dtype, self.right.dtype))]
 
     def batched(self, size: int) -> RowDot:
         return self._replace(axis=self.axis + 1, rank=self.rank + 1)
@@ -143,8 +146,8 @@ class RowDot(NamedTuple):
         checks = Checks(backend, along, self.left_rows)
         if spec.size and self.left.size and self.right.size:
             right_rows, left_rows = (*checks.resolved, None)[:2]
-            left = _terms(backend, self.left, None, self.axis, left_rows, along)
-            right = _terms(backend, self.right, None, self.axis, right_rows, along)
+            left = _terms(backend, self.left, None, self.axis, left_rows, along, spec.dtype)
+            right = _terms(backend, self.right, None, self.axis, right_rows, along, spec.dtype)
             exact = folds.rounding(is_exact(self.deterministic), spec.dtype, self.destined)
             out = backend.row_dot(left, right, spec.size // (left.panels * left.count), spec.dtype, exact)
         else:
@@ -189,8 +192,14 @@ def _around(data: Operand, axis: int, rows: Index | None, along: Index) -> tuple
 
 
 def _terms(
-    backend: Backend, data: Array, weights: Array | None, axis: int, rows: Resolved | None, along: Index
+    backend: Backend,
+    data: Array,
+    weights: Array | None,
+    axis: int,
+    rows: Resolved | None,
+    along: Index,
+    accumulator: DType,
 ) -> Terms:
     before, after = _around(data, axis, rows.index if rows else None, along)
     layout = Layout(data, rows.ids.values if rows else None, weights, before, along.shape, after)
-    return folds.terms(backend, layout, widened(native(data.dtype)))
+    return folds.terms(backend, layout, accumulator)

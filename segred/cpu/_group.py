@@ -110,6 +110,7 @@ def sort(ids: Ids, counts: Counts) -> Grouping:
     compiled = _counting_sort_kernel(ids.values.dtype, position)
     compiled(0, counts.chunks, _SCAN, ids, counts, offsets, order)
     _threads.run(compiled, counts.chunks, counts.chunks, _PLACE, ids, counts, offsets, order)
+    order[offsets[-1] :] = ids.count - 1  # so the largest entry is the last position, as in a whole permutation
     return Grouping(offsets, order, ids.bound)
 
 

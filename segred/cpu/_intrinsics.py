@@ -16,7 +16,8 @@ from segred._dtypes import INT64, UINT8, DType
 
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
-_FLUSH_MODES = 0x8040  # MXCSR's flush-to-zero and denormals-are-zero bits
+_ARM = platform.machine().lower() in ("aarch64", "arm64")
+_FLUSH_MODES = 0x8040 if _X86 else 0x1080001  # FTZ and DAZ in MXCSR; FZ, FZ16 and FIZ in FPCR
 CACHE_LINE = 64
 
 
@@ -109,25 +110,35 @@ def add_and_fetch(target: Target, counters: Memory, at: Lanes, amount: Lanes) ->
 
 
 def _access_mxcsr(builder: ir.IRBuilder, instruction: str, value: ir.Value) -> ir.Value:
-    cell = cgutils.alloca_once_value(builder, value)
+    cell = cgutils.alloca_once_value(builder, builder.trunc(value, I32))
     _call(builder, f"llvm.x86.sse.{instruction}", ir.VoidType(), builder.bitcast(cell, I8.as_pointer()))
-    return builder.load(cell)
+    return builder.zext(builder.load(cell), I64)
 
 
-@CPU.bind(types.int32)
+def _read_modes(builder: ir.IRBuilder) -> ir.Value:
+    if _X86:
+        return _access_mxcsr(builder, "stmxcsr", I64(0))
+    return _call(builder, "llvm.aarch64.get.fpcr", I64) if _ARM else I64(0)
+
+
+def _write_modes(builder: ir.IRBuilder, modes: ir.Value) -> None:
+    if _X86:
+        _access_mxcsr(builder, "ldmxcsr", modes)
+    elif _ARM:
+        _call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), modes)
+
+
+@CPU.bind(types.int64)
 def keep_subnormals(target: Target) -> ir.Value:
     """Clear the flush modes that another library may have set on this thread. Returns what `restore_modes` takes."""
-    if not _X86:
-        return I32(0)
-    modes = _access_mxcsr(target.builder, "stmxcsr", I32(0))
-    _access_mxcsr(target.builder, "ldmxcsr", target.builder.and_(modes, I32(~_FLUSH_MODES)))
+    modes = _read_modes(target.builder)
+    _write_modes(target.builder, target.builder.and_(modes, I64(~_FLUSH_MODES)))
     return modes
 
 
 @CPU.bind()
 def restore_modes(target: Target, modes: Lanes) -> None:
-    if _X86:
-        _access_mxcsr(target.builder, "ldmxcsr", target.builder.trunc(modes.first, I32))
+    _write_modes(target.builder, modes.first)
 
 
 @CPU.bind(types.int64)

@@ -1,6 +1,5 @@
 """Compiles CPU kernels. They take raw pointers, which keeps both compiling and calling them quick."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +7,12 @@ from typing import Any
 from llvmlite import ir
 from numba import config, njit, types
 from numba.core import cgutils
-from numba.core.caching import FunctionCache
+from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import NativeValue, models, register_model, unbox
 
-from segred._codegen.binding import Function, VariantCache, name_variant, parameter_types
+from segred._codegen.binding import Function, name_variant, parameter_types
+from segred._codegen.cache import KernelCache
 from segred._codegen.lanes import I8, I64
 from segred._dtypes import DType
 from segred.cpu._intrinsics import OPTIONS
@@ -26,8 +26,8 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class _Cache(VariantCache, FunctionCache):
-    pass
+def _rebuilt(context: Any, payload: tuple[Any, ...]) -> CompileResult:
+    return CompileResult._rebuild(context, *payload)
 
 
 class _ArrayData(types.CPointer):
@@ -60,8 +60,8 @@ def kernel(variant: object = None, **pointees: DType | None) -> Callable[[Functi
             raise RuntimeError("segred's kernels must be compiled; unset NUMBA_DISABLE_JIT")
         name_variant(function, (variant, pointees))
         dispatcher = njit(nogil=True, **OPTIONS)(function)
-        with contextlib.suppress(RuntimeError):  # there is no folder to write to
-            dispatcher._cache = _Cache(function)
+        processor = dispatcher.targetctx.codegen().magic_tuple()
+        dispatcher._cache = KernelCache(function, processor, CompileResult._reduce, _rebuilt)
         entry: Function = dispatcher.compile(types.int64(*parameter_types(function, pointees, _ArrayData)))
         _compiled.append(dispatcher)
         return entry

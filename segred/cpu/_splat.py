@@ -116,16 +116,16 @@ def _splat_kernel(variant: CropVariant, one_block: bool) -> Function:
         stop: Lanes,
     ) -> None:
         """Add one row of a crop to the image's rows from `first` to `stop`."""
-        y_origin, y_step, x_origin, x_step = spacing.split()
+        along_y, along_x = spacing.split(2)
         samples = (box * crops.crop_height + row) * crops.crop_width
 
         def add_sample(line: Lanes, y_weight: Lanes, column: Lanes) -> None:
-            for used, pixel, x_weight in sampling.position(x_origin, x_step, column, crops.width).taps(variant.nearest):
+            for used, pixel, x_weight in sampling.position(along_x, column, crops.width).taps(variant.nearest):
                 with target.when(used, likely=True):
                     add_tap(target, crops, log, samples + column, line * crops.width + pixel, y_weight * x_weight)
 
         # A sample's two rows of taps are different pixels, so one row after the other keeps each pixel's order.
-        for used, y_pixel, weight in sampling.position(y_origin, y_step, row, crops.height).taps(variant.nearest):
+        for used, y_pixel, weight in sampling.position(along_y, row, crops.height).taps(variant.nearest):
             line = image * crops.height + y_pixel
             with target.when(used & (line >= first) & (line < stop)):
                 target.loop(row.like(0), crops.crop_width, 1, functools.partial(add_sample, line, weight))

@@ -10,7 +10,7 @@ import numpy as np
 
 from segred._dtypes import DType
 from segred._engine.records import Shape, c_strides
-from segred.cuda._numba import DeviceNDArray, cuda, driver
+from segred.cuda._numba import DeviceNDArray, NumbaStream, cuda, driver
 
 
 class Stream(NamedTuple):
@@ -18,7 +18,14 @@ class Stream(NamedTuple):
     numba: Any  # Numba's object, if that is what keeps the stream alive
 
 
-DEFAULT_STREAM = Stream(0, 0)
+class _LegacyStream(NumbaStream):
+    """An array on Numba's stream 0 exports no stream, which tells other libraries that no work is pending."""
+
+    def __bool__(self) -> bool:
+        return False  # as with 0, Numba's copies to the host then wait
+
+
+DEFAULT_STREAM = Stream(0, _LegacyStream(driver.CUstream(driver.CU_STREAM_LEGACY)))
 
 
 class DeviceArray(NamedTuple):
@@ -83,6 +90,18 @@ class DeviceArray(NamedTuple):
         assert view is not None, "only a backend can copy"
         return view
 
+    def interface(self) -> Any:
+        """Return an object with a CUDA interface to this view, which keeps the memory alive."""
+        interface = {
+            "data": (self.address, False),
+            "shape": self.shape,
+            "strides": None if self.is_contiguous else self.strides,
+            "typestr": self.dtype.str,
+            "stream": self.stream.handle or driver.CU_STREAM_LEGACY,
+            "version": 3,
+        }
+        return SimpleNamespace(__cuda_array_interface__=interface, dtype=self.dtype, owner=self.owner)
+
     def broadcast_to(self, shape: Shape) -> DeviceArray:
         strides = (stride * (old == new) for old, new, stride in zip(self.shape, shape, self.strides, strict=True))
         return self._replace(shape=shape, strides=tuple(strides))
@@ -97,10 +116,7 @@ def exported(array: DeviceArray) -> Any:
     """Return one of segred's own arrays as Numba's, and a view of any other as an object with a CUDA interface."""
     if hasattr(array.owner, "__cuda_array_interface__"):
         whole = view_of(array.owner, "an operand")
-        if (whole.shape, whole.strides) == (array.shape, array.strides):
-            return array.owner
-        interface = array.owner.__cuda_array_interface__ | {"shape": array.shape, "strides": array.strides}
-        return SimpleNamespace(__cuda_array_interface__=interface, dtype=array.dtype, owner=array.owner)
+        return array.owner if (whole.shape, whole.strides) == (array.shape, array.strides) else array.interface()
     stream = array.stream.numba if array.stream.numba is not None else cuda.external_stream(array.stream.handle)
     return DeviceNDArray(array.shape, array.strides, array.dtype, stream, array.owner)
 
@@ -123,10 +139,8 @@ def view_of(value: Any, name: str) -> DeviceArray:
 
 def _stream_of(value: Any, interface: dict[str, Any]) -> Stream:
     handle = interface.get("stream")
-    if not handle:
+    if not handle or handle == driver.CU_STREAM_LEGACY:
         return DEFAULT_STREAM
-    if handle == driver.CU_STREAM_LEGACY:  # the same stream, but a result must name it too, or nobody would wait
-        return Stream(0, cuda.legacy_default_stream())
     numba_owns = (
         isinstance(value, DeviceNDArray) and handle != driver.CU_STREAM_PER_THREAD and not value.stream.external
     )

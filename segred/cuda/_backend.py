@@ -39,11 +39,11 @@ class CudaBackend:
         self.is_ordered = deterministic
 
     def __enter__(self) -> "CudaBackend":
-        self._queue.open()
+        self._queue.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._queue.close()
+        self._queue.__exit__()
 
     @functools.cached_property
     def _report(self) -> DeviceArray:

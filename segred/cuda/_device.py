@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from segred._dtypes import INT64
 from segred.cuda._arrays import DeviceArray, Stream
 from segred.cuda._numba import INSTALL, cuda, driver
+from segred.cuda._toolchain import require_toolchain
 
-_OLDEST = (7, 0)  # for match_any_sync, and for teams that take their own way within a warp
 _POOL_SHARE = 16  # the pool holds on to a sixteenth of the device's memory, so that most calls allocate nothing anew
 _MAILBOX_WORDS = 16
 
@@ -26,9 +26,11 @@ def checked(reply: tuple[Any, ...]) -> Any:
 class Device:
     def __init__(self, number: int) -> None:
         self.number, self.context = number, _primary_context(number)
+        self.name: str = self.context.device.name
         self.capability: tuple[int, int] = self.context.device.compute_capability
-        if self.capability < _OLDEST or not self.context.device.MEMORY_POOLS_SUPPORTED:
-            raise RuntimeError(f"segred cannot use GPU {number}: it needs compute capability 7.0 and memory pools")
+        self.toolchain = require_toolchain(number, self.capability)
+        if not self.context.device.MEMORY_POOLS_SUPPORTED:
+            raise RuntimeError(f"segred cannot use GPU {number}: its driver has no memory pools")
         self.memory: int = checked(driver.cuDeviceTotalMem(number))
         self._per_thread = threading.local()
         pool = checked(driver.cuDeviceGetMemPool(number))
@@ -56,6 +58,8 @@ class Device:
 
 
 def _primary_context(number: int) -> Any:
+    # Numba retains it only the first time, and so would leave it destroyed after `numba.cuda.close`.
+    checked(driver.cuDevicePrimaryCtxRetain(number))
     # When Numba first opens a device, it may drop the context that was current.
     current = checked(driver.cuCtxGetCurrent())
     context = cuda.gpus[number].get_primary_context()
@@ -84,6 +88,11 @@ def device_number(address: int) -> int | None:
     return None if status else int(number)
 
 
+def _current_number() -> int:
+    has_context = int(checked(driver.cuCtxGetCurrent()))
+    return int(checked(driver.cuCtxGetDevice())) if has_context else 0
+
+
 def device_holding(arrays: Mapping[str, DeviceArray]) -> Device:
     """Return the one device of the arrays, or the current device if they hold nothing."""
     _require_cuda()
@@ -94,7 +103,7 @@ def device_holding(arrays: Mapping[str, DeviceArray]) -> Device:
     if len(set(numbers.values())) > 1:
         places = ", ".join(f"{name} is on GPU {number}" for name, number in numbers.items())
         raise ValueError(f"the arrays must be on one device, but {places}")
-    chosen: Any = numbers.popitem()[1] if numbers else cuda.get_current_device().id
+    chosen: Any = numbers.popitem()[1] if numbers else _current_number()
     if chosen not in _devices or not _devices[chosen].is_open:
         _devices[chosen] = Device(chosen)
     return _devices[chosen]

@@ -22,11 +22,28 @@ if not hasattr(np, "row_stack"):
     finally:
         del vars(np)["row_stack"]
 
-from cuda.bindings import driver
+import numba_cuda
+from cuda.bindings import driver, nvjitlink
 from numba import cuda
+from numba.cuda.cudadrv import nvrtc, nvvm
 from numba.cuda.cudadrv.devicearray import DeviceNDArray
 from numba.cuda.cudadrv.driver import MemoryPointer
-from numba.cuda.dispatcher import CUDACache
+from numba.cuda.cudadrv.driver import Stream as NumbaStream
+from numba.cuda.dispatcher import _Kernel as CompiledKernel
 from numba.cuda.extending import intrinsic, models, register_model
 
-__all__ = ["CUDACache", "DeviceNDArray", "MemoryPointer", "cuda", "driver", "intrinsic", "models", "register_model"]
+__all__ = [
+    "CompiledKernel",
+    "DeviceNDArray",
+    "MemoryPointer",
+    "NumbaStream",
+    "cuda",
+    "driver",
+    "intrinsic",
+    "models",
+    "numba_cuda",
+    "nvjitlink",
+    "nvrtc",
+    "nvvm",
+    "register_model",
+]

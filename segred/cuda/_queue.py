@@ -5,12 +5,15 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from segred._dtypes import DType
+from segred._engine.backend import HOST_IN_CAPTURE
 from segred._engine.records import Allocator, Shape, c_strides
+from segred.cuda import _streams
 from segred.cuda._arrays import DEFAULT_STREAM, DeviceArray
 from segred.cuda._device import checked, device_holding, device_number
 from segred.cuda._jit import Kernel
@@ -25,29 +28,40 @@ class Queue:
         streams = [each.stream for each in arrays.values()]
         self.stream = streams[0] if streams else DEFAULT_STREAM
         self._other_streams = {stream.handle for stream in streams} - {self.stream.handle}
+        self._operands = [each.address for each in arrays.values()]
         self._allocator = allocator
         self._scratch: list[DeviceArray] = []
         self._lasting: list[DeviceArray] = []  # beyond any scope
 
-    def open(self) -> None:
+    def __enter__(self) -> Self:
         checked(driver.cuCtxPushCurrent(self.device.context.handle))
         try:
+            if self._other_streams and _streams.is_capturing(self.stream.handle):
+                # A graph cannot wait for work outside it.
+                self._other_streams = set(filter(_streams.is_capturing, self._other_streams))
             for other in self._other_streams:
-                _order(other, self.stream.handle)
+                _streams.order(other, self.stream.handle)
+            for address in self._operands:
+                _streams.await_published(address, self.stream.handle)
         except BaseException:
             driver.cuCtxPopCurrent()
             raise
+        return self
 
-    def close(self) -> None:
+    def __exit__(self, *exception: object) -> None:
         try:
             self.free(*self._scratch, *self._lasting)
             for other in self._other_streams:
-                _order(self.stream.handle, other)
+                _streams.order(self.stream.handle, other)
         finally:
             driver.cuCtxPopCurrent()
 
+    def publish(self, array: DeviceArray) -> None:
+        """Make every later queue that reads this array wait for the work that this stream holds now."""
+        _streams.publish(array.address, array.owner, self.stream.handle, self.device)
+
     def empty(self, shape: Shape, dtype: DType, keep: bool = False) -> DeviceArray:
-        """Allocate an array, which lasts until `close` unless it is to be kept."""
+        """Allocate an array, which lasts until the queue is left, unless it is to be kept."""
         lent: DeviceArray | None = self._allocator(shape, dtype, keep) if self._allocator else None
         # An allocator's owner takes its results before the call ends, so what it declined to lend can be scratch.
         result = self._allocate(shape, dtype, keep and not self._allocator) if lent is None else lent
@@ -64,7 +78,7 @@ class Queue:
         elif size:
             status, pointer = driver.cuMemAllocAsync(size, self.stream.handle)
             if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-                self.device.context.deallocations.clear()  # Numba frees its own arrays late
+                self.device.context.memory_manager.deallocations.clear()  # Numba frees its own arrays late
                 status, pointer = driver.cuMemAllocAsync(size, self.stream.handle)
             if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 raise self._no_room(size)
@@ -75,7 +89,7 @@ class Queue:
         return DeviceArray(address, shape, c_strides(shape, dtype), dtype, owner, self.stream)
 
     def free(self, *arrays: DeviceArray) -> None:
-        """Give scratch back before `close`, for later steps of the call to use."""
+        """Give scratch back early, for later steps of the call to use."""
         for each in arrays:
             self._scratch = [other for other in self._scratch if other is not each]
             if each.address and each.owner is None:  # an owner frees its memory when nothing refers to it
@@ -108,7 +122,7 @@ class Queue:
     def integer(self, value: int, dtype: DType) -> DeviceArray:
         """Return an array of one integer. Unlike an upload, this can be captured in a CUDA graph."""
         result = self.zeros((1,), dtype)
-        for place, byte in enumerate(value.to_bytes(dtype.itemsize, "little").rstrip(b"\0")):
+        for place, byte in enumerate(np.array(value, dtype).tobytes().rstrip(b"\0")):
             checked(driver.cuMemsetD8Async(result.address + place, byte, 1, self.stream.handle))
         return result
 
@@ -116,6 +130,8 @@ class Queue:
         """Copy a contiguous host array."""
         result = self.empty(values.shape, values.dtype, keep)
         if values.size:
+            if _streams.is_capturing(self.stream.handle):
+                raise ValueError(HOST_IN_CAPTURE)
             if device_number(values.ctypes.data) is not None:
                 values = values.copy()  # pinned memory would be read after the call returns, and may change by then
             checked(driver.cuMemcpyHtoDAsync(result.address, values.ctypes.data, values.nbytes, self.stream.handle))
@@ -124,14 +140,24 @@ class Queue:
     def download(self, source: DeviceArray, into: NDArray[Any]) -> NDArray[Any]:
         """Copy a contiguous device array, and wait."""
         if source.size:
+            self._require_no_capture()
             checked(driver.cuMemcpyDtoHAsync(into.ctypes.data, source.address, source.nbytes, self.stream.handle))
             self.wait()
         return into
 
     def read(self, words: DeviceArray) -> list[int]:
         """Wait for a few int64s."""
+        self._require_no_capture()  # before a first mailbox is allocated
         values: list[int] = self.download(words, self.device.mailbox())[: words.size].tolist()
         return values
+
+    def _require_no_capture(self) -> None:
+        if _streams.is_capturing(self.stream.handle):
+            raise ValueError(
+                "this call must wait for the GPU, which it cannot do while a CUDA graph is being captured. Pass "
+                "validate=False, and num_segments (for bincount, length) as an int; unique_segment_sum, "
+                "Segments.from_offsets and to_numpy always wait"
+            )
 
     def wait(self) -> None:
         checked(driver.cuStreamSynchronize(self.stream.handle))
@@ -160,13 +186,3 @@ def _flattened(arguments: Iterable[Any]) -> list[int]:
         else:
             words.append((argument or 0) & (2**64 - 1))
     return words
-
-
-def _order(earlier: int, later: int) -> None:
-    """Make one stream wait for what another has queued so far. The host does not wait."""
-    event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-    try:
-        checked(driver.cuEventRecord(event, earlier))
-        checked(driver.cuStreamWaitEvent(later, event, 0))
-    finally:
-        driver.cuEventDestroy(event)

@@ -100,7 +100,7 @@ FAMILIES = {
     "bags, gather, bincount and unique sums": Family(_lookups, "1c664f2a511c9ffabe3d051d73e71d73"),
     "softmax, with its gradient": Family(_statistic(segred.segment_softmax), "52e50e47b807ce5c5a15f50573bb17bb"),
     "logsumexp, with its gradient": Family(_statistic(segred.segment_logsumexp), "3b8804eaf93be355f210717785397778"),
-    "std, with its gradient": Family(_statistic(segred.segment_std), "d3ee94093ae16e03da0dbb99de17f1cb"),
+    "std, with its gradient": Family(_statistic(segred.segment_std), "ea10547117c847501249cc28026517dd"),
     "sparse matmul, with its gradients": Family(_matmul, "42a04849204a00904ea0f3931c516974"),
     "crop-and-resize, with its gradients": Family(_crops, "069149343641a8a2e82b6f212d2a61f2"),
 }

@@ -781,6 +781,18 @@ def test_call_during_capture(no_late_frees, mode, misstep, error, ending):
     assert read(word) == 0
 
 
+def test_a_reset_context_is_dead_until_it_is_retained():
+    code = """if True:
+        from cuda.bindings import driver
+        driver.cuInit(0)
+        driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(0)[1])
+        for step in driver.cuDevicePrimaryCtxReset, driver.cuDevicePrimaryCtxRetain:
+            step(0)
+            print(driver.cuMemAlloc(8)[0].name)"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed.split() == ["CUDA_ERROR_CONTEXT_IS_DESTROYED", "CUDA_SUCCESS"]
+
+
 # Options that are fixed for a process
 
 
