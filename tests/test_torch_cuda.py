@@ -1,5 +1,7 @@
 """PyTorch's streams, devices, graphs and memory. Races show on a busy GPU, or with the simulator's --async-streams."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -188,6 +190,7 @@ def test_a_graph_reads_numba_ids_at_each_replay():
 
 def test_work_and_memory_are_pytorchs(rng):
     data, ids, stream = wild(rng, (50_000, 64)), rng.integers(0, 9, 50_000), torch.cuda.Stream()
+    gc.collect()  # or earlier tests' tensors could be freed on the way
     with torch.cuda.stream(stream):
         tensor, tensor_ids = torch.zeros(data.shape, device="cuda"), torch.from_numpy(ids).cuda()
         source, before = torch.from_numpy(data).cuda(), torch.cuda.memory_allocated()
