@@ -51,10 +51,11 @@ def check_and_sanitize(steps: Steps, deadline: float) -> None:
     folders = os.environ.get("PATH", ""), os.path.join(steps.environment.get("CUDA_HOME", ""), "bin")
     if not (sanitizer := shutil.which("compute-sanitizer", path=os.pathsep.join(folders))):
         return print("compute-sanitizer: not run, since it is neither on PATH nor in CUDA_HOME", flush=True)
-    for tool in _SANITIZER_TOOLS:
+    for i, tool in enumerate(_SANITIZER_TOOLS):
+        later_tools = steps.left_until(deadline) * (1 - 1 / (len(_SANITIZER_TOOLS) - i))  # their seconds
         # segred asks the driver about host pointers, and expects the error that it gets.
         options = "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"
-        steps.run(tool, deadline, sanitizer, *options, *check)
+        steps.run(tool, deadline - later_tools, sanitizer, *options, *check)
 
 
 def main() -> int:

@@ -177,10 +177,24 @@ def test_host_operands_are_not_narrowed(platform, wrap):
         (lambda ids: segred.unsorted_segment_mean(large, ids, 1), ids, [6e9]),
         (lambda ids: segred.segment_var(1e9 + np.array([0, 1]), ids, 1), ids, [0.25]),
         (lambda ids: segred.bincount(ids, large, length=1, dtype=jnp.float32), ids, [12e9]),
+        (lambda ids: segred.bincount(ids, np.float64([1e8 + 1, -1e8]), length=1), ids, [1]),
+        (lambda x: segred.segment_mean(x, [0, 0], dtype=np.int64), jnp.array([3e9, 1e9]), [2e9]),
+        (lambda x: segred.segment_mean(x, [0, 0], dtype=float), jnp.array([2**24 + 1, -(2**24)]), [0.5]),
     ]:
         np.testing.assert_allclose(wrap(function)(argument), want, rtol=1e-6)
     with pytest.raises(ValueError, match=r"weights runs from 3000000000 to 9000000000, .* x64"):
         wrap(lambda x: segred.segment_sum(x, [0, 0], weights=large))(ids)
+
+
+@pytest.mark.parametrize(("dtype", "limits"), [(np.int64, np.iinfo(np.int32)), (np.float64, np.finfo(np.float32))])
+def test_an_empty_segment_holds_the_extreme_of_the_narrowed_type(platform, dtype, limits):
+    def run(function, **options):
+        return jax.jit(lambda ids: function(np.array([5, 7], dtype), ids, 2, **options))(jnp.array([0, 0])).tolist()
+
+    assert run(segred.unsorted_segment_min) == [5, limits.max]
+    assert run(segred.unsorted_segment_max) == [7, limits.min]
+    with pytest.raises(ValueError, match=r"fill_value .* is not a value of"):
+        run(segred.unsorted_segment_min, fill_value=2**40 if dtype == np.int64 else 1e300)
 
 
 def test_integer_sums_narrow_to_a_type_that_holds_their_terms(platform):
@@ -207,19 +221,22 @@ def test_an_eager_gradient_through_a_callback_keeps_a_bad_ids_error(platform, mo
         jax.grad(lambda x: segred.unsorted_segment_sum(x, ids, 3).sum())(x)
 
 
-def test_sharded_and_replicated_arrays_have_one_buffer_to_view():
+def test_arrays_on_several_devices():
     assert (
         python("""
-        import jax, numpy as np
+        import jax, jax.numpy as jnp, numpy as np, segred
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 2)
         from segred._frameworks.jax_library import on_one_device
         for spec in jax.P(), jax.P("d"):
-            spread = jax.device_put(np.arange(4), jax.NamedSharding(jax.make_mesh((2,), ("d",)), spec))
-            whole = on_one_device(spread)
-            print(whole.unsafe_buffer_pointer() > 0, sum(whole.tolist()))
+            ids = jax.device_put(np.arange(4), jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), spec))
+            jax.jit(lambda: print(on_one_device(ids).unsafe_buffer_pointer() > 0))()
+            print(segred.Segments(ids)._arrays[1].devices() == ids.devices())
+        first, second = (jax.device_put(jnp.ones(1), each) for each in jax.devices())
+        a = segred.COO((first, [0], [0]), (1, 1)).with_values(second)
+        print(jax.jit(segred.sparse_dense_matmul)(a, second).devices() == second.devices())
     """).split()
-        == ["True", "6"] * 2
+        == ["True"] * 5
     )
 
 

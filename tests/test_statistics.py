@@ -134,6 +134,13 @@ def test_too_few_rows_for_ddof(device):
     assert_same_bits(device.call("segment_std", data, ids, ddof=2**40), np.float64([NAN, NAN, 0, NAN]))
 
 
+@pytest.mark.parametrize("cotangent", [INF, NAN])
+def test_no_cotangent_reaches_a_segment_without_spread(device, cotangent):
+    data, ids = np.float32([7, 2, 2, 1, 2, 3]), np.int32([0, 1, 1, 2, 2, 2])
+    got = gradient(device, "std", data, ids, 3, np.float32([cotangent, cotangent, 1]), ddof=1)
+    assert got.tolist() == [0, 0, 0, -0.5, 0, 0.5]
+
+
 @pytest.mark.parametrize("ddof", [0, 1])
 def test_std_has_no_gradient_without_spread(device, ddof):
     got = gradient(device, "std", np.float32([7, 0.1, 0.1, 0.1, 1, 3]), np.int32([0, 1, 1, 1, 2, 2]), 3, ddof=ddof)

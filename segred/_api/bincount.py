@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from segred._api.conversion import converted, data_for
+from segred._api.conversion import data_for
 from segred._api.entry import entry
 from segred._determinism import as_flag
 from segred._dispatch import apply, placed_like, settle
-from segred._dtypes import INT64, is_integral
+from segred._dtypes import INT64
 from segred._operands.arguments import as_count, as_dtype, as_ids, require_rank
 from segred._operands.arrays import as_array, exported
 from segred._primitives import folds
@@ -59,8 +59,7 @@ def bincount(
     if weights is not None:
         weights = data_for(weights, "weights", out)
     if isinstance(weights, np.ndarray):  # plain weights go with `x`, and others lead as data does
-        # A library may lack the weights' integer type, and still hold their float sums.
-        weights = placed_like(weights if is_integral(out) else converted(weights, out), x)
+        weights = placed_like(weights, x)
     by = Index(
         "x",
         x.shape,

@@ -6,7 +6,7 @@ from segred._api.conversion import data_for
 from segred._api.entry import entry
 from segred._api.segments import index_of
 from segred._determinism import SEGMENTS, as_flag
-from segred._dispatch import apply, apply_all, placed_like, settle
+from segred._dispatch import apply, apply_all, copied, place_of, placed_like, settle
 from segred._dtypes import native, position_type
 from segred._operands.arguments import as_dtype, as_ids_axis
 from segred._operands.arrays import as_array, exported, is_on_gpu, require_together
@@ -51,4 +51,6 @@ def unique_segment_sum(
     )
     ranks = Index(by.name, by.shape, present.shape[0], *((None, *parts) if grouped else parts))
     sums = Reduce("sum", data, None, None, ranks, 0, out, setting if exact else True)
-    return exported(placed_like(present, data)), exported(apply(sums))
+    if place_of(present) != place_of(data):  # a copy is a result of the data's library, in a type that it holds
+        present = copied(placed_like(present, data))
+    return exported(present), exported(apply(sums))

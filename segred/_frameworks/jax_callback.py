@@ -45,7 +45,8 @@ def result_specs(form: Form, operands: Sequence[Any]) -> list[Spec]:
 def through_callback(*operands: Any, form: Form) -> Any:
     specs = result_specs(form, operands)
     callback = functools.partial(_run_on_buffers, form, [*specs, *map(Spec.of, operands)])
-    return buffer_callback(callback, [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in specs])(*operands)
+    with jax.enable_x64(True):  # the types are settled
+        return buffer_callback(callback, [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in specs])(*operands)
 
 
 def _run_on_buffers(form: Form, specs: list[Spec], context: Any, outputs: list[Any], *operands: Any) -> None:

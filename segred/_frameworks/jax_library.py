@@ -1,6 +1,6 @@
 """JAX arrays in and out. One JAX primitive carries all of segred's, with their gradient rules."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +12,10 @@ from jax.interpreters import ad, batching, mlir
 from segred import _gradients
 from segred._determinism import chosen_mode, resolve_setting
 from segred._dispatch import is_inert, run, viewed, with_known_bound
-from segred._dtypes import DType, is_bfloat16, is_integral, is_supported, native, unsigned
+from segred._dtypes import DType, is_bfloat16, is_supported, native, unsigned
 from segred._engine.records import Array, c_strides
 from segred._frameworks.jax_callback import result_specs, through_callback
-from segred._frameworks.jax_types import is_narrowed, require_fit, result_type, unnarrowed
+from segred._frameworks.jax_types import for_narrow_result, result_type, unnarrowed
 from segred._frameworks.memory import borrowed
 from segred._operands.arrays import natively
 from segred._operands.devices import backend_for, on_host
@@ -31,7 +31,6 @@ from segred._primitives.calls import (
 )
 from segred._primitives.pointwise import Stack, Unstack
 from segred._primitives.structure import STRUCTURAL, waits
-from segred._primitives.sums import Gather, Reduce
 
 # `deterministic_mode` sets this, so that jit does not reuse what it traced under another mode.
 MODE = jax.make_user_context(None)
@@ -60,15 +59,12 @@ class _Jax(Library):
         address = raw.block_until_ready().unsafe_buffer_pointer()
         return borrowed(address, raw.shape, c_strides(raw.shape, raw.dtype), raw.dtype, raw, 0)
 
+    def place_of(self, raw: jax.Array) -> Hashable:
+        return self, _whole_beside(raw)
+
     def placed_like(self, array: Array, like: jax.Array) -> jax.Array:
-        if not self.wraps(array) and is_narrowed(array.dtype):
-            values = natively(array, "an operand")
-            if on_host(values):
-                require_fit(values, "an array of ids or weights")
-            array = _converted(values, jax.dtypes.canonicalize_dtype(native(values.dtype)))
         with jax.ensure_compile_time_eval():
-            is_pinned = self.is_inert(like) and like.committed and len(like.devices()) == 1
-            return jax.device_put(_as_jax(array), like.device if is_pinned else None)
+            return jax.device_put(_as_jax(array), _whole_beside(like))
 
     def default_setting(self, kind: str, raw: jax.Array) -> Any:
         # JAX's cache cannot see the variables, so they are read when the computation runs.
@@ -81,8 +77,7 @@ class _Jax(Library):
             return jnp.unstack(call.array.raw, axis=call.axis)
         if isinstance(call, STRUCTURAL) and all(map(is_inert, arrays_of(call))):
             return _run_now(call)  # even while tracing, since its results may decide shapes or be kept
-        _require_room_for_terms(call)
-        form, arrays, _ = take_apart(with_known_bound(call))
+        form, arrays, _ = take_apart(with_known_bound(for_narrow_result(call)))
         return _primitive.bind(*_varying_alike([_as_jax(each) for each in arrays]), form=form)
 
 
@@ -93,15 +88,17 @@ def on_one_device(raw: jax.Array) -> jax.Array:
     """Return a sharded or replicated array as one buffer."""
     if raw.is_fully_replicated:
         return raw.addressable_data(0)
-    return jax.device_put(raw, raw.addressable_shards[0].device)
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(raw, raw.addressable_shards[0].device)
 
 
-def _require_room_for_terms(call: Any) -> None:
-    """Refuse another library's integers if the narrowed result could not hold even one of them."""
-    if isinstance(call, Reduce | Gather) and is_integral(call.dtype) and is_narrowed(call.dtype):
-        for name, array in ("data", call.data), ("weights", call.weights):
-            if array is not None and not LIBRARY.wraps(array) and on_host(values := natively(array, name)):
-                require_fit(values, name)
+def _whole_beside(raw: jax.Array) -> Any:
+    """Return where to put a whole array that will be used with this one, or None for anywhere."""
+    if not (LIBRARY.is_inert(raw) and raw.committed):
+        return None
+    if len(raw.devices()) == 1:
+        return next(iter(raw.devices()))
+    return jax.NamedSharding(raw.sharding.mesh, jax.P()) if isinstance(raw.sharding, jax.NamedSharding) else None
 
 
 def _converted(array: Array, dtype: DType) -> Array:

@@ -103,7 +103,7 @@ def _lasting() -> contextlib.AbstractContextManager[Any]:
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.device != device and (tensor.is_cuda or device.type == "cuda") and not _is_compiling():
-        if torch.cuda.is_current_stream_capturing():
+        if "cpu" in (tensor.device.type, device.type) and torch.cuda.is_current_stream_capturing():
             raise ValueError(HOST_IN_CAPTURE)
         if tensor.is_cuda and is_published(tensor.data_ptr()):
             torch.cuda.synchronize(tensor.device)  # PyTorch's copy knows nothing of the stream that computed it
