@@ -1,5 +1,7 @@
 """Bad input gets the same clear error on every device, and unchecked input never strays."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -90,6 +92,7 @@ class Variable:
         np.ma.array([1, 2]),
         [[np.ma.array([1])], [np.ma.array([2])]],
         [1.0, np.ma.masked],
+        deque([np.ma.array([1]), np.ma.array([2])]),
         Variable(),
         [Variable(), Variable()],
     ],

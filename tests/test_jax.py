@@ -153,6 +153,18 @@ def test_a_pytree_whose_indices_were_changed_is_an_error(platform, name, put, ch
     assert jax.jit(use)(sound).tolist() == use(sound).tolist()
 
 
+def test_a_matrixs_gradient_says_how_to_use_it(platform):
+    a = segred.COO((jnp.ones(1), [0], [0]), (1, 1))
+    gradient = jax.grad(lambda a: segred.sparse_dense_matmul(a, jnp.ones(1))[0], allow_int=True)(a)
+    with pytest.raises(TypeError, match=r"with_values\(gradient.values\)"):
+        segred.sparse_dense_matmul(gradient, jnp.ones(1))
+
+
+def test_stds_derivative_is_nan_in_both_modes_if_its_data_is(platform):
+    for jacobian in (jax.jacfwd, jax.jacrev):
+        assert jnp.isnan(jacobian(lambda x: segred.segment_std(x, [0, 0]))(jnp.array([1, np.nan]))).all()
+
+
 def test_with_values_under_grad(platform):
     a = segred.CSR((np.ones(6), COLS, INDPTR), (4, 3))
     gradient = jax.grad(lambda values: segred.sparse_dense_matmul(a.with_values(values), jnp.array([1.0, 2, 4])).sum())
@@ -201,6 +213,9 @@ def test_integer_sums_narrow_to_a_type_that_holds_their_terms(platform):
     for data, want in (np.int8([100, 100]), np.int32([200])), (np.uint32([3e9, 1]), np.uint32([3e9 + 1])):
         for function in (segred.segment_sum, jax.jit(segred.segment_sum, static_argnums=2)):
             assert_same_bits(np.asarray(function(jnp.asarray(data), jnp.array([0, 0]), 1)), want)
+    assert segred.segment_sum(jnp.uint32([1, 1]), [0, 0], weights=jnp.array([-1, -2])).tolist() == [-3]
+    with pytest.raises(ValueError, match="JAX holds the result as int32"):
+        segred.segment_sum(jnp.array([1]), [0], weights=np.uint32([4e9]))
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float64])

@@ -345,6 +345,13 @@ def test_a_matrix_with_values_uses_the_parameter_in_hand(put, compiles):
     assert exported(b).tolist() == [8, 7]
 
 
+def test_a_matrix_that_was_built_on_the_meta_device_keeps_its_indices(put):
+    with torch.device("meta"):
+        a = segred.COO((torch.ones(2), [1, 0], [0, 0]), (2, 1))
+        assert segred.sparse_dense_matmul(a, torch.ones(1)).is_meta
+    assert segred.sparse_dense_matmul(a.with_values(put([1.0, 2.0])), put([1.0])).tolist() == [2, 1]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, bfloat16, "bfloat16", np.float16, np.dtype("f2")], ids=repr)
 def test_any_spelling_of_dtype_in_compiled_code(put, dtype):
     def f(x):

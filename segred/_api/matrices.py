@@ -15,11 +15,11 @@ from segred._api.stored import Entries, Side, entries_from
 from segred._determinism import as_flag
 from segred._dispatch import apply_all, copied, kept, may_keep, place_of, placed_like
 from segred._dtypes import INT64, DType
-from segred._operands.arguments import as_ids, as_shape
+from segred._operands.arguments import as_shape
 from segred._operands.arrays import as_array, device_name, exported, library_of, to_numpy
 from segred._operands.library import Foreign
 from segred._primitives.calls import Operand
-from segred._primitives.index import Index
+from segred._primitives.index import Index, held_ids
 from segred._primitives.structure import Keep
 
 Sides: TypeAlias = list[
@@ -101,11 +101,11 @@ class Matrix(Frozen):
     def _sides_beside(self, values: Operand) -> Sides:
         """Return the sides as arrays of the kind of some values, on their device."""
         place, columns = place_of(values), self._sides[1][0]
-        if place == place_of(as_ids(columns, "a")):
+        if place == place_of(held_ids(columns, "a")):
             return self._sides
         if sides := self._moved_sides.get(place):
             return sides
-        moved = [[None if x is None else placed_like(as_ids(x, "a"), values) for x in side] for side in self._sides]
+        moved = [[None if x is None else placed_like(held_ids(x, "a"), values) for x in side] for side in self._sides]
         sides = [tuple(map(kept, side)) for side in moved]
         if all(map(may_keep, itertools.chain(*moved))):
             self._moved_sides[place] = sides

@@ -33,6 +33,14 @@ def _conjugate(x: Lanes) -> Lanes:
     return complex_from(real, -imag)
 
 
+def _weighed(x: Lanes, share: Lanes) -> Lanes:
+    """A share of 0 gives 0, even if `x` is not finite."""
+    if x.dtype.kind != "c":
+        return where(share.equals(0), share, x * share)
+    is_zero = Lanes.__and__(*(each.equals(0) for each in share.parts()))
+    return complex_from(*(where(is_zero, each.like(0), each) for each in (x * share).parts()))
+
+
 def _saturated(out: DType, x: Lanes) -> Lanes:
     (lowest, highest), (own_lowest, own_highest) = finite_range(out), finite_range(x.dtype)
     lowest, highest = max(lowest, own_lowest), min(highest, own_highest)
@@ -114,7 +122,7 @@ RULES: dict[str, Callable[..., Lanes]] = {
     "add": _arithmetic(Lanes.__add__),
     "subtract": _arithmetic(Lanes.__sub__),
     "multiply": _arithmetic(Lanes.__mul__),
-    "weigh": _arithmetic(lambda x, share: where(share.equals(0), share, x * share)),  # even if x is not finite
+    "weigh": _arithmetic(_weighed),
     "divide": _arithmetic(lambda x, y: rules.divide(x.dtype, False, x, y)),
     # The last step of a mean or a sqrt_n: a total, its divisor, and for integers perhaps an estimate.
     "mean": lambda out, *operands: rules.divide(out, False, *operands),

@@ -8,7 +8,7 @@ import numpy as np
 
 from segred._api.matrices import COO, CSR, Matrix
 from segred._api.segments import Segments
-from segred._frameworks.jax_types import outgrows_jax, unnarrowed
+from segred._frameworks.jax_types import outgrows, unnarrowed
 
 # Along a much longer axis, a sort's offsets would dwarf the matrix.
 _MOST_ROWS_PER_ENTRY, _FEW_ROWS = 8, 1 << 20
@@ -28,7 +28,8 @@ def _flatten_matrix(a: Matrix) -> tuple[Any, Any]:
 
 def _whole(leaf: Any) -> Any:
     """JAX would wrap a NumPy leaf's integers to 32 bits."""
-    return unnarrowed(leaf) if isinstance(leaf, np.ndarray) and outgrows_jax(leaf) else leaf
+    wraps = isinstance(leaf, np.ndarray) and outgrows(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
+    return unnarrowed(leaf) if wraps else leaf
 
 
 def _unflatten_matrix(kind: type[Matrix], facts: tuple[tuple[int, ...], bool], leaves: Any) -> Matrix:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from segred._dispatch import is_inert
-from segred._dtypes import INT64, UINT32, DType, finite_range, is_integral, native
+from segred._dtypes import BOOL, INT64, UINT32, DType, finite_range, is_integral, native
 from segred._operands.arguments import fill_bits
 from segred._operands.arrays import exported, to_numpy
 from segred._primitives.pointwise import Map
@@ -25,9 +25,10 @@ def result_type(call: Any, dtype: DType) -> DType:
         return dtype
     if isinstance(call, Map) and call.x.dtype != dtype and (is_integral(call.x.dtype) or is_integral(dtype)):
         return dtype  # these are terms that were converted to a sum's dtype, and no user sees them
-    # As int32, a sum of uint32 could not even hold one term.
-    is_unsigned = isinstance(call, Reduce) and call.data is not None and call.data.dtype == UINT32
-    return UINT32 if is_unsigned and dtype == INT64 else jax.dtypes.canonicalize_dtype(dtype)
+    factors = (call.data, call.weights) if isinstance(call, Reduce) else ()
+    if dtype == INT64 and np.result_type(BOOL, *(each.dtype for each in factors if each is not None)) == UINT32:
+        return UINT32  # as int32, their sum could not even hold one term
+    return jax.dtypes.canonicalize_dtype(dtype)
 
 
 def for_narrow_result(call: Any) -> Any:
@@ -38,8 +39,8 @@ def for_narrow_result(call: Any) -> Any:
     if isinstance(call, Reduce) and call.operation == "mean":  # no weight, and no converted term, need fit by itself
         terms = {} if isinstance(exported(call.data), jax.Array) else {"data": call.data}
     for name, array in terms.items() if is_integral(narrow) else ():
-        if array is not None and is_narrowed(array.dtype) and is_inert(array):
-            _require_fit(to_numpy(exported(array)), name)
+        if array is not None and is_inert(array) and (is_narrowed(array.dtype) or isinstance(array, np.ndarray)):
+            _require_fit(to_numpy(exported(array)), name, narrow)
     if not isinstance(call, Reduce) or call.operation not in ("min", "max"):
         return call
     fill = np.int64(call.fill).view(call.dtype).item()
@@ -48,18 +49,19 @@ def for_narrow_result(call: Any) -> Any:
     return call._replace(fill=fill_bits(fill, call.dtype, "fill_value"))
 
 
-def outgrows_jax(values: NDArray[Any]) -> bool:
-    """Tell whether these are integers that narrowing would change."""
-    if values.dtype.kind not in "iu" or not is_narrowed(values.dtype) or not values.size:
+def outgrows(values: NDArray[Any], dtype: DType) -> bool:
+    """Tell whether these are integers that an integer type cannot hold."""
+    if not (is_integral(values.dtype) and values.size) or np.can_cast(values.dtype, dtype):
         return False
-    limits = np.iinfo(jax.dtypes.canonicalize_dtype(native(values.dtype)))
-    return bool(values.min() < limits.min or values.max() > limits.max)
+    lowest, highest = finite_range(dtype)
+    return not lowest <= int(values.min()) <= int(values.max()) <= highest
 
 
-def _require_fit(values: NDArray[Any], name: str) -> None:
-    if outgrows_jax(values):
+def _require_fit(values: NDArray[Any], name: str, dtype: DType) -> None:
+    if outgrows(values, dtype):
         raise ValueError(
-            f"{name} runs from {values.min()} to {values.max()}, which JAX cannot hold while its x64 mode is off"
+            f"{name} runs from {values.min()} to {values.max()}, but JAX holds the result as {dtype} while its x64 "
+            "mode is off"
         )
 
 

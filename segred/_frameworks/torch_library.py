@@ -67,7 +67,9 @@ class _Torch(Library):
 
     def placed_like(self, array: Array, like: torch.Tensor) -> torch.Tensor:
         with _lasting():
-            return _moved(_as_tensor(array, like.device), like.device)
+            tensor = _as_tensor(array, like.device)
+            # A module that is built on the meta device gets its parameters later, but not a matrix's indices.
+            return tensor if like.is_meta else _moved(tensor, like.device)
 
     def default_setting(self, kind: str, raw: torch.Tensor) -> Any:
         if _is_compiling():

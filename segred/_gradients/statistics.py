@@ -44,7 +44,7 @@ def _(call: Statistic, field: str, result: Operand) -> Chain:
     data, wide = Spec.of(call.data), widened(native(call.data.dtype))
     if call.operation == "logsumexp":
         shares = apply(call._replace(operation="softmax", dtype=wide))
-        return [_weighed(data, shares), _weighted_sum(call, Spec.of(shares), None, call.dtype)]
+        return [_weighed(data, shares), _summed(call, Spec.of(shares), call.dtype)]
     if call.operation != "var" and not _reads_result(call):
         result = apply(call._replace(dtype=widened(call.dtype)))
     if call.operation in ("var", "std"):
@@ -62,23 +62,18 @@ def _variance_chain(call: Statistic, result: Operand) -> Chain:
     data, wide = Spec.of(call.data), widened(native(call.data.dtype))
     # The slopes of std are near 1 however large or small the data, unlike the two factors that they are made of.
     slopes = apply(call._replace(operation=SLOPE, dtype=wide, spreads=result if call.operation == "std" else None))
-    steps = [_weighted_sum(call, data, mapped("conjugate", slopes) if wide.kind == "c" else slopes, wide)]
-    steps = steps if call.dtype == wide else then(steps, "copy", None, call.dtype)
-    if call.operation == "var":
-        return steps
-    # The slopes of a segment with no spread are 0, but what is made of its std may send back an infinity or a NaN.
-    return then(steps, "keep", mapped("copy", _nan_as_zero(result), dtype=BOOL), call.dtype)
-
-
-def _nan_as_zero(spreads: Operand) -> Operand:
-    """Too few rows have the std NaN whatever they hold, and no gradient."""
-    return mapped("keep", spreads, mapped("equal", spreads, spreads, BOOL))
+    # A slope of 0 passes no gradient, though what is made of a segment with no spread may send an infinity or a NaN.
+    shares = mapped("conjugate", slopes) if wide.kind == "c" else slopes
+    steps = [_weighed(data, shares), _summed(call, Spec.of(shares), wide)]
+    return steps if call.dtype == wide else then(steps, "copy", None, call.dtype)
 
 
 def _spreads_chain(call: Statistic) -> Chain:
     """A slope falls by the share by which its spread grows."""
     spreads, wide = Spec.of(call.spreads), widened(native(call.data.dtype))
-    shares = Map("divide", spreads, _nan_as_zero(call.spreads), spreads.shape, wide)
+    # Too few rows have the spread NaN whatever they hold. A divisor of 0 gives them no gradient.
+    divisors = mapped("keep", call.spreads, mapped("equal", call.spreads, call.spreads, BOOL))
+    shares = Map("divide", spreads, divisors, spreads.shape, wide)
     slopes = mapped("negate", apply(call._replace(dtype=wide)))
     by = call.by._replace(bound=spreads.shape[call.axis], validate=False)
     return [(shares, "x"), (Gather(shares.specs()[0], slopes, by, call.axis, call.dtype, call.deterministic), "data")]
@@ -88,8 +83,8 @@ def _weighed(data: Spec, shares: Operand) -> Step:
     return Map("weigh", data, shares, data.shape, shares.dtype), "x"
 
 
-def _weighted_sum(call: Statistic, data: Spec, weights: Operand, dtype: DType) -> Step:
-    return Reduce("sum", data, weights, None, call.by, call.axis, dtype, call.deterministic), "data"
+def _summed(call: Statistic, data: Spec, dtype: DType) -> Step:
+    return Reduce("sum", data, None, None, call.by, call.axis, dtype, call.deterministic), "data"
 
 
 @chain_of.register

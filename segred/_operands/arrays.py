@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import itertools
 import sys
+from collections import UserList, deque
 from collections.abc import Mapping
 from numbers import Number
 from typing import Any
@@ -19,6 +20,7 @@ from segred._operands.library import Foreign, Library
 
 # Only a library that the user has imported can have made an array.
 _ADAPTERS = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray", "dask.array": "Array"}
+_NESTS = list, tuple, deque, UserList
 _MOST_AXES = 64  # NumPy's limit
 
 
@@ -89,19 +91,19 @@ def _unmasked(value: Any, name: str) -> NDArray[Any]:
 
 def _require_nothing_lost(value: Any, name: str) -> None:
     """Refuse a list whose items, at any depth, `np.asarray` would strip of a mask or a derivative."""
-    items = value if isinstance(value, list | tuple) else ()
+    items = value if isinstance(value, _NESTS) else ()
     for _ in range(_MOST_AXES):
         kinds = set(map(type, items))
-        if any(kind is not np.ndarray and not issubclass(kind, Number | np.generic | list | tuple) for kind in kinds):
+        if any(kind is not np.ndarray and not issubclass(kind, (Number, np.generic, *_NESTS)) for kind in kinds):
             for item in items:
                 require_computed(item, name)
                 if (library := library_of(item)) and not library.is_inert(item):
                     raise TypeError(f"{name} is a list of arrays that are traced or need gradients; use segred.stack")
                 if not library and hasattr(item, "__array__"):
                     _unmasked(item, name)
-        if not any(issubclass(kind, list | tuple) for kind in kinds):
+        if not any(issubclass(kind, _NESTS) for kind in kinds):
             return
-        lists = {id(item): item for item in items if isinstance(item, list | tuple)}
+        lists = {id(item): item for item in items if isinstance(item, _NESTS)}
         items = list(itertools.chain.from_iterable(lists.values()))
 
 

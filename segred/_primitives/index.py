@@ -11,6 +11,13 @@ from segred._operands.arguments import as_ids
 from segred._primitives.calls import Operand, record
 
 
+def held_ids(value: Any, name: str) -> Operand:
+    """Take in one of the arrays of a `Segments` or a matrix."""
+    if getattr(getattr(value, "dtype", None), "itemsize", None) == 0:
+        raise TypeError(f"{name} is a gradient from JAX, which has no indices; use matrix.with_values(gradient.values)")
+    return as_ids(value, name)
+
+
 @record
 class Index(NamedTuple):
     """Ids, their grouping, or both; and the rule that they should obey."""
@@ -52,7 +59,7 @@ class Index(NamedTuple):
 
     def holding(self, *arrays: Any, trusted: bool, validate: bool) -> Index:
         """Add the `arrays` that a `Segments` or a matrix held, which JAX may have replaced with anything."""
-        ids, offsets, order, partners = (None if each is None else as_ids(each, self.name) for each in arrays)
+        ids, offsets, order, partners = (None if each is None else held_ids(each, self.name) for each in arrays)
         shapes = self.shape, (self.limit + 1,), (self.size,), (self.size,)
         for array, shape in zip((ids, offsets, order, partners), shapes, strict=True):
             if array is not None and array.shape != shape:

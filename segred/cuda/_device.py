@@ -101,7 +101,10 @@ def device_holding(arrays: Mapping[str, DeviceArray]) -> Device:
         if number is None:
             raise ValueError(f"{name} does not point to device memory")
     if len(set(numbers.values())) > 1:
-        places = ", ".join(f"{name} is on GPU {number}" for name, number in numbers.items())
+        first_names = {number: name for name, number in reversed(numbers.items())}
+        places = ", ".join(
+            f"{name} is on GPU {number}" for name, number in numbers.items() if first_names[number] == name
+        )
         raise ValueError(f"the arrays must be on one device, but {places}")
     chosen: Any = numbers.popitem()[1] if numbers else _current_number()
     if chosen not in _devices or not _devices[chosen].is_open:
