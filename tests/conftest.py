@@ -32,11 +32,27 @@ GPU_PROBES = {
 
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail the CUDA tests that would be skipped")
+    parser.addoption("--exhaustive", action="store_true", help="run every case of the sampled tests")
     parser.addoption("--breadth-first", action="store_true", help="run a case of every test before any test's second")
+
+
+def left_out_of_samples(items):
+    """Each case compiles kernels of its own, which is nearly all of the tests' time."""
+    cases = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            test = item.path, item.originalname, bool(item.get_closest_marker("cuda"))
+            cases[test] += 1
+            if (cases[test] - 1) % marker.args[0]:
+                yield item
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        left_out = set(left_out_of_samples(items))
+        items[:] = [item for item in items if item not in left_out]
+        config.hook.pytest_deselected(items=list(left_out))
     if config.getoption("--breadth-first"):
         cases, tests, turns = Counter(), {}, {}
         for item in items:

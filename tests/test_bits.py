@@ -49,6 +49,7 @@ def test_a_segment_of_four_levels(rng):
 
 @pytest.mark.parametrize("width", [1, 64])
 @pytest.mark.parametrize("dtype", [dtype for dtype in FLOATS + COMPLEX if dtype is not np.float32])
+@pytest.mark.sampled(3)
 def test_every_float_type(device, rng, dtype, width):
     ids = ids_of_lengths(AROUND_A_RUN, rng)
     for operation in ("sum", "mean", "sqrt_n"):
@@ -59,6 +60,7 @@ def test_every_float_type(device, rng, dtype, width):
 @pytest.mark.parametrize(
     ("operation", "dtype"), [("prod", np.float32), ("prod", np.complex64), ("min", np.float64), ("max", np.float32)]
 )
+@pytest.mark.sampled(3)
 def test_products_and_extremes(device, rng, operation, dtype, width):
     ids = ids_of_lengths(AROUND_A_RUN, rng)
     check_every_form(device, operation, near_one(rng, (len(ids), width), dtype), ids, len(AROUND_A_RUN))
@@ -76,6 +78,7 @@ def test_products_and_extremes(device, rng, operation, dtype, width):
         ((4, 8), (4, 8), np.float32),
     ],
 )
+@pytest.mark.sampled(2)
 def test_weights(device, rng, row, weight, dtype):
     ids = ids_of_lengths(AROUND_A_RUN, rng)
     data, weights = wild(rng, (len(ids), *row), dtype), wild(rng, (len(ids), *weight), np.float64)

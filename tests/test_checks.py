@@ -119,7 +119,7 @@ def test_a_check_that_could_not_fail_is_refused():
 @pytest.mark.cuda
 def test_atomics_are_caught(rng):
     data, ids = map(segred.cuda.to_device, (wild(rng, (30_000, 8)), rng.integers(0, 9, 30_000)))
-    with pytest.raises(AssertionError, match="ulp"):
+    with pytest.raises(AssertionError, match="ulp"), segred.deterministic_mode(False):
         check_deterministic(segred.unsorted_segment_sum, data, ids, repeats=20)
 
 
@@ -153,6 +153,7 @@ def test_every_public_operation_is_checked():
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.sampled(3)
 def test_an_operation_and_its_gradients_repeat(device, rng, name):
     (shapes, call), draw = CALLS[name], near_one if name.endswith("prod") else wild
 

@@ -65,6 +65,7 @@ def test_the_bits_are_those_in_memory_by_default(rng):
     ("source", "dtype"), [(np.int8, None), (np.int8, np.int8), (np.int32, np.float32), ("f4", "f8"), ("f8", bfloat16)]
 )
 @pytest.mark.parametrize("operation", ["sum", "mean"])
+@pytest.mark.sampled(3)
 def test_dtypes(rng, operation, source, dtype):
     data, ids = wild(rng, (900, 2), np.float64).astype(source), rng.integers(0, 2, 900)
     for weights in (None, rng.integers(1, 300, 900)):
@@ -91,6 +92,7 @@ def test_exact_sums_of_hard_terms(rng, dtype):
         ("min", np.int8),
     ],
 )
+@pytest.mark.sampled(2)
 def test_every_operation(rng, operation, dtype):
     ids = ids_of_lengths([256, 0, 900, 3], rng)
     data = (near_one if operation == "prod" else wild)(rng, len(ids), dtype)

@@ -13,6 +13,7 @@ LENGTHS = [300, 0, 2, 7]
 
 @pytest.mark.parametrize("dtype", INTEGERS)
 @pytest.mark.parametrize("width", [1, 40])
+@pytest.mark.sampled(5)
 def test_integer_sums_are_as_wide_as_numpys(device, deterministic, rng, dtype, width):
     ids, limits = ids_of_lengths(LENGTHS, rng), np.iinfo(dtype)
     data = rng.integers(limits.min, limits.max, (len(ids), width), dtype, endpoint=True)
@@ -55,6 +56,7 @@ def test_the_datas_own_dtype_wraps(device, deterministic):
         (np.int32, np.float32),
     ],
 )
+@pytest.mark.sampled(5)
 def test_a_float_dtype_gives_the_bits_of_converted_data(device, rng, operation, source, dtype):
     ids = ids_of_lengths([300, 0, 2] if source != np.int32 or operation != "prod" else [3, 0, 2], rng)
     data = (near_one if operation == "prod" else wild)(rng, (len(ids), 3), np.float64)
@@ -101,6 +103,7 @@ def test_an_integer_dtype_truncates_a_mean(device):
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.float16, np.float64, np.complex64, bool])
+@pytest.mark.sampled(3)
 def test_counts_of_any_type(device, deterministic, dtype):
     got = device.call("bincount", np.int32([0] * 512 + [2]), dtype=dtype, deterministic=deterministic)
     assert_same_bits(got, np.array([512, 0, 1]).astype(dtype))
@@ -141,6 +144,7 @@ def test_a_dtype_that_cannot_serve(options, message):
         (np.complex64, np.int8),
     ],
 )
+@pytest.mark.sampled(4)
 def test_a_matmul_promotes_as_scipy_does(device, deterministic, a_type, b_type):
     a = scipy.sparse.csr_array(np.array([[200, 100], [0, 7]], a_type) * (1 + 0.5j if a_type == np.complex64 else 1))
     b = np.array([1, 3], b_type)
@@ -154,6 +158,7 @@ def test_a_matmul_of_floats_keeps_the_type_of_b_and_one_of_bools_counts(device):
 
 
 @pytest.mark.parametrize("operation", ["sum", "mean", "prod"])
+@pytest.mark.sampled(2)
 def test_gradients_with_a_wider_dtype_are_those_of_converted_data(device, rng, operation):
     ids, cotangent = np.int32([1, 0, 1, 1]), wild(rng, (2, 3), np.float64)
     primals = [near_one(rng, (4, 3)), *[near_one(rng, 4, np.float64)] * (operation != "prod")]

@@ -18,6 +18,7 @@ INF, NAN = np.inf, np.nan
     ("dtype", "row"),
     [*((dtype, ()) for dtype in FLOATS + COMPLEX), ("f4", (3,)), ("f4", (20,)), ("f8", (10,)), ("f2", (8,))],
 )
+@pytest.mark.sampled(3)
 def test_equals_rational_arithmetic_in_any_order(device, rng, dtype, row):
     data, ids, segments = hard_segments(rng, [0, 1, 2, 9, 30, 300], row, dtype)
     want, order = true_sums(data, ids, segments), np.argsort(ids)

@@ -21,12 +21,14 @@ def gradient(device, function, data, *arguments, cotangent=None, **options):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled(4)
 def test_first_and_second_derivatives(name):
     program = PROGRAMS[name]
     check_grads(program.bound(np.asarray), program.arguments(np.float64), order=2)
 
 
 @pytest.mark.parametrize("name", [name for name, program in PROGRAMS.items() if program.takes_complex])
+@pytest.mark.sampled(4)
 def test_complex_derivatives(name):
     program = PROGRAMS[name]
     check_grads(program.bound(np.asarray), program.arguments(np.complex128))

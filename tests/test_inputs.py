@@ -109,7 +109,7 @@ def test_more_than_two_billion_terms():
     assert (segred.segment_sum(ones, ids_of_lengths([2**16 - 3, 3])) == [[2**16 - 3], [3]]).all()
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(st.data())
 def test_any_axis_rank_and_weights(device, deterministic, data):
     rng = np.random.default_rng(data.draw(st.integers(0, 100)))

@@ -52,6 +52,7 @@ def test_other_types(platform, rng, name, dtype):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled(4)
 def test_derivatives_in_both_modes(platform, name):
     with jax.enable_x64():
         check_grads(
@@ -60,6 +61,7 @@ def test_derivatives_in_both_modes(platform, name):
 
 
 @pytest.mark.parametrize("name", ALL_PROGRAMS)
+@pytest.mark.sampled(3)
 def test_vmap_and_jacobians(platform, name):
     function, (*others, last) = bound(name), map(jnp.asarray, ALL_PROGRAMS[name].arguments(np.float32))
 

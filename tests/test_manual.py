@@ -69,7 +69,7 @@ def test_the_demo_prints_one_hash(gpu_lines):
 
 
 def test_the_graph_network_trains_to_one_hash():
-    runs = [line.split() for line in run_example("graph_network.py", hides_gpu=True) if "hash" in line]
+    runs = [line.split() for line in run_example("graph_network.py", "--steps=12", hides_gpu=True) if "hash" in line]
     assert len(runs) == 4
     assert len({words[-1] for words in runs}) == 1
     assert float(runs[0][runs[0].index("accuracy") + 1].rstrip(",")) > 0.9

@@ -27,6 +27,7 @@ def as_csr(values, rows, cols, height):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, *COMPLEX])
+@pytest.mark.sampled(3)
 def test_many_entries_in_few_rows(device, rng, dtype):
     m, k, n, count = 2430, 615, 857, 65_779
     rows, cols = rng.choice(rng.choice(m, m // 50, replace=False), count), rng.integers(0, k, count)

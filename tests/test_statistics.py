@@ -55,6 +55,7 @@ def gradient(device, operation, data, ids, segments, cotangent=None, **options):
 @pytest.mark.parametrize(
     ("dtype", "row"), [(np.float32, ()), (np.float32, (20,)), (np.float64, (3,)), (bfloat16, (8,))]
 )
+@pytest.mark.sampled(3)
 def test_bits(device, rng, operation, dtype, row):
     ids = ids_of_lengths([5, 0, 700, 1, 256, 30], rng) - 1
     data, order = wild(rng, (len(ids), *row), dtype), np.argsort(ids, kind="stable")[5:]

@@ -38,6 +38,7 @@ def expected(operation, dtype, unsorted):
 
 
 @pytest.mark.parametrize(("operation", "dtype"), CASES)
+@pytest.mark.sampled(5)
 def test_every_operation_and_dtype(device, operation, dtype):
     data = np.array(DATA, dtype)
     for deterministic in (True, False):
@@ -48,6 +49,7 @@ def test_every_operation_and_dtype(device, operation, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS + COMPLEX + INTEGERS)
+@pytest.mark.sampled(5)
 def test_every_sparse_operation_and_dtype(device, deterministic, dtype):
     table, indices = np.array(DATA, dtype)[SHUFFLE], np.argsort(SHUFFLE).astype(np.int32)
     for operation in ("sum", "mean", "sqrt_n"):
@@ -66,6 +68,7 @@ def test_every_sparse_operation_and_dtype(device, deterministic, dtype):
         ("max", np.float16),
     ],
 )
+@pytest.mark.sampled(3)
 def test_wide_rows_of_other_types(device, deterministic, operation, dtype):
     data = np.tile(np.array(DATA, dtype), 80)
     got = device.call(f"segment_{operation}", data, IDS, 4, deterministic=deterministic)

@@ -56,6 +56,7 @@ def test_other_types(put, rng, name, dtype):
 
 
 @pytest.mark.parametrize("name", ALL_PROGRAMS)
+@pytest.mark.sampled(3)
 def test_compiled_has_the_bits_of_numpy(put, rng, name):
     program, device = ALL_PROGRAMS[name], put(0).device
     function = program.bound(lambda array: torch.from_numpy(array).to(device))
@@ -64,6 +65,7 @@ def test_compiled_has_the_bits_of_numpy(put, rng, name):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled(4)
 def test_gradcheck(put, name):
     program = PROGRAMS[name]
     function, tensors = program.bound(put), [put(each, True) for each in program.arguments(np.float64)]
@@ -75,6 +77,7 @@ def test_gradcheck(put, name):
 
 
 @pytest.mark.parametrize("name", ALL_PROGRAMS)
+@pytest.mark.sampled(3)
 def test_torch_func(put, name):
     program = ALL_PROGRAMS[name]
     function, tensors = program.bound(put), [put(each) for each in program.arguments(np.float32)]
@@ -113,6 +116,7 @@ def test_vmap_over_ids(put):
 
 
 @pytest.mark.parametrize("name", ["mean, weighted", "max", "CSR", "Segments", "unique", "crop"])
+@pytest.mark.sampled(2)
 def test_opcheck(put, name):
     program, calls = ALL_PROGRAMS[name], []
 

@@ -21,7 +21,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make demo test lint CUDA=${{ matrix.cuda }}
+      - run: make demo test lint CUDA=${{ matrix.cuda }} PYTEST_ARGS=--exhaustive
 
   vgpu:
     runs-on: ubuntu-latest
@@ -30,4 +30,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: make vgpu
+      - run: make vgpu PYTEST_ARGS=--exhaustive

@@ -22,9 +22,8 @@ from segred._primitives.calls import Operand
 from segred._primitives.index import Index, held_ids
 from segred._primitives.structure import Keep
 
-Sides: TypeAlias = list[
-    tuple[Any, ...]
-]  # for rows and columns: ids, offsets, order and partners. Products fill them in
+# For rows and columns: ids, offsets, order and partners. Products fill them in.
+Sides: TypeAlias = list[tuple[Any, ...]]
 
 
 class Matrix(Frozen):
@@ -80,11 +79,9 @@ class Matrix(Frozen):
         return self._of(values, self._shape, self._sides, self._trusted, self._validated, False, self._moved_sides)
 
     def _entries(self, validate: bool) -> Entries:
-        values, sides = as_array(self._values, "a"), self._own_sides()
+        values, sides, validate = as_array(self._values, "a"), self._own_sides(), validate and self._validated
         rows, columns = (
-            Index("a", values.shape, bound).holding(
-                *parts, trusted=self._trusted, validate=validate and self._validated
-            )
+            Index("a", values.shape, bound).holding(*parts, trusted=self._trusted, validate=validate)
             for bound, parts in zip(self._shape, sides, strict=True)
         )
         return Entries(values, rows, columns, sides, self._sorted_values)

@@ -619,6 +619,15 @@ def test_plain_upload_may_be_unfinished_when_it_returns():
     assert hostile_outcomes(lambda: program(new_stream(NON_BLOCKING))) == {0}
 
 
+def test_staged_upload_of_more_than_two_gibibytes():
+    words, stream = np.zeros(2**29 + 1, np.int32), new_stream(NON_BLOCKING)
+    words[-1], address = 5, call(driver.cuMemAlloc, words.nbytes)
+    with vgpu.options(async_streams=True):
+        call(driver.cuMemcpyHtoDAsync, address, words, words.nbytes, stream)
+        assert read(int(address) + words.nbytes - 4, stream) == 5
+    call(driver.cuMemFree, address)
+
+
 def test_queries_and_host_functions():
     calls = []
     callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(calls.append)
