@@ -53,10 +53,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.with-%: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable $(call requirement,$(filter-out segred,$(subst +, ,$*)))
+	$(BIN)/python -m pip install --quiet --editable $(call requirement,$(filter-out segred,$(subst +, ,$*)))
 	touch $@
 
 $(VGPU_VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(VGPU_VENV)
-	$(VGPU_VENV)/bin/python -m pip install --quiet --no-compile --editable '.[vgpu,cu13]'
+	$(VGPU_VENV)/bin/python -m pip install --quiet --editable '.[vgpu,cu13]'
 	touch $@

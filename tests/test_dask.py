@@ -75,6 +75,7 @@ def test_dtypes(rng, operation, source, dtype):
 @pytest.mark.parametrize("dtype", [None, np.float32, bool])
 def test_counts_of_bools(rng, dtype):
     assert_as_in_memory(rng, "bincount", rng.random(900) < 0.5, length=3, dtype=dtype)
+    assert_as_in_memory(rng, "bincount", rng.random(900) < 0.5, length=3, dtype=dtype, exact=True)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16, np.complex64])

@@ -21,7 +21,7 @@ Partial: TypeAlias = list[Table]
 
 def _values(fold: Fold, terms: Terms) -> Array:
     if terms.weights is None:
-        return terms.data
+        return np.broadcast_to(terms.data, (terms.panels, terms.count, terms.width))  # a count's ones are one row
     return CpuBackend().gather(terms_of(terms.data, None, terms.count, terms.weights), fold.accumulator)
 
 
