@@ -121,6 +121,17 @@ def test_pinned_operands_are_not_read_after_the_call(numba_cuda, monkeypatch):
     assert ids.ctypes.data not in sources
 
 
+def test_a_rebuilt_matrix_is_checked_on_the_device(deterministic):
+    tree, b = pytest.importorskip("jax").tree, to_device(np.float32([1, 10]))
+    a = segred.COO((to_device(DATA), [1, 0, 1], [0, 1, 1]), (2, 2))
+    for adjoint in (False, True):
+        segred.sparse_dense_matmul(a, b, adjoint)
+    same, doubled = (tree.map(lambda x, by=by: to_device(segred.to_numpy(x) * by), a) for by in (1, 2))
+    assert segred.to_numpy(segred.sparse_dense_matmul(same, b, deterministic=deterministic)).tolist() == [20, 41]
+    with pytest.raises(ValueError, match="a was rebuilt from index arrays that have been changed"):
+        segred.sparse_dense_matmul(doubled, b, deterministic=deterministic)
+
+
 def test_device_operands_beside_host_data():
     for ids in (to_device(IDS), segred.Segments(to_device(IDS))):
         with pytest.raises(ValueError, match="segment_ids is on a GPU but data is on the host"):

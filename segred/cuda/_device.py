@@ -14,7 +14,7 @@ from segred.cuda._numba import INSTALL, cuda, driver
 from segred.cuda._toolchain import require_toolchain
 
 _POOL_SHARE = 16  # the pool holds on to a sixteenth of the device's memory, so that most calls allocate nothing anew
-_MAILBOX_WORDS = 16
+_MAILBOX_WORDS = 36  # six reports: of the ids, offsets and order along each axis of a matrix
 
 
 def checked(reply: tuple[Any, ...]) -> Any:
