@@ -230,12 +230,14 @@ def test_a_dtype_and_its_gradient(platform, dtype):
     assert [each.tolist() for each in gradients] == [[0.75, 0.25], [-0.25, 0.75]]
 
 
-def test_an_eager_gradient_through_a_callback_keeps_a_bad_ids_error(platform, monkeypatch):
-    # Eager calls on a GPU take the callback. On the CPU, only a large one is left to run by itself.
+def test_an_eager_call_on_a_gpu_waits_for_its_checks_and_only_for_them(platform, monkeypatch):
+    # XLA leaves an error in the outputs there. On the CPU it would raise at once, so this looks at the wait itself.
+    waited = []
     monkeypatch.setattr(jax_library.LIBRARY, "is_on_gpu", lambda raw: True)
-    x, ids = jnp.ones(1 << 20), jnp.zeros(1 << 20, int).at[1].set(5)
-    with pytest.raises(Exception, match=r"segment_ids\[1\] is 5"):
-        jax.grad(lambda x: segred.unsorted_segment_sum(x, ids, 3).sum())(x)
+    monkeypatch.setattr(jax, "block_until_ready", lambda results: waited.append(results) or results)
+    for validate in (False, True):
+        assert segred.segment_sum(jnp.ones(2), jnp.array([0, 0]), 1, validate=validate).tolist() == [2]
+        assert len(waited) == validate
 
 
 def test_arrays_on_several_devices():
@@ -289,7 +291,7 @@ def test_bad_ids_are_errors_even_if_only_the_gradient_is_used(platform):
     def loss(x, ids):
         return segred.unsorted_segment_sum(x, ids, 3).sum()
 
-    for function in (loss, jax.jit(loss), jax.jit(jax.grad(loss))):
+    for function in (loss, jax.grad(loss), jax.jit(loss), jax.jit(jax.grad(loss))):
         with pytest.raises(Exception, match=r"segment_ids\[1\] is 5"):
             function(jnp.ones(2), jnp.array([0, 5])).block_until_ready()
 
