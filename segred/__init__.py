@@ -1,26 +1,19 @@
 """Segment reductions, sparse matmul and crop-and-resize with the same bits on every run, on CPU and GPU."""
 
 from segred import cuda, testing
-from segred._api.bincount import bincount
-from segred._api.crop import crop_and_resize, crop_and_resize_grad_boxes, crop_and_resize_grad_image
-from segred._api.gather import gather
-from segred._api.matmul import sparse_dense_matmul
-from segred._api.matrices import COO, CSR
-from segred._api.positions import segment_argmax, segment_argmin, unsorted_segment_argmax, unsorted_segment_argmin
-from segred._api.segments import Segments
-from segred._api.softmax import (
-    segment_log_softmax,
-    segment_logsumexp,
-    segment_softmax,
-    unsorted_segment_log_softmax,
-    unsorted_segment_logsumexp,
-    unsorted_segment_softmax,
-)
-from segred._api.sorted import segment_max, segment_mean, segment_min, segment_prod, segment_sqrt_n, segment_sum
-from segred._api.sparse import sparse_segment_mean, sparse_segment_sqrt_n, sparse_segment_sum
-from segred._api.stack import stack, unstack
-from segred._api.unique import unique_segment_sum
-from segred._api.unsorted import (
+from segred._interop.vjp import vjp
+from segred._ops.crop import crop_and_resize, crop_and_resize_grad_boxes, crop_and_resize_grad_image
+from segred._ops.reduce.indexing import bincount, gather, unique_segment_sum
+from segred._ops.reduce.segment import (
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_prod,
+    segment_sqrt_n,
+    segment_sum,
+    sparse_segment_mean,
+    sparse_segment_sqrt_n,
+    sparse_segment_sum,
     unsorted_segment_max,
     unsorted_segment_mean,
     unsorted_segment_min,
@@ -28,10 +21,27 @@ from segred._api.unsorted import (
     unsorted_segment_sqrt_n,
     unsorted_segment_sum,
 )
-from segred._api.variance import segment_std, segment_var, unsorted_segment_std, unsorted_segment_var
-from segred._api.vjp import vjp
-from segred._determinism import deterministic_mode
-from segred._operands.arrays import to_numpy
+from segred._ops.segments import Segments
+from segred._ops.sparse.matmul import sparse_dense_matmul
+from segred._ops.sparse.matrices import COO, CSR
+from segred._ops.stack import stack, unstack
+from segred._ops.statistics.segment import (
+    segment_argmax,
+    segment_argmin,
+    segment_log_softmax,
+    segment_logsumexp,
+    segment_softmax,
+    segment_std,
+    segment_var,
+    unsorted_segment_argmax,
+    unsorted_segment_argmin,
+    unsorted_segment_log_softmax,
+    unsorted_segment_logsumexp,
+    unsorted_segment_softmax,
+    unsorted_segment_std,
+    unsorted_segment_var,
+)
+from segred._runtime.dispatch import deterministic_mode, to_numpy
 
 __version__ = "0.2.0"
 

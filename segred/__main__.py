@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import segred
-from segred._determinism import OTHERS, SEGMENTS, default_with_source
-from segred.cpu._threads import thread_count
+from segred._core.settings import OTHERS, SEGMENTS, default_with_source, thread_limit
+from segred.cpu._threads import usable_cpus
 from segred.testing._pinned import FAMILIES, inputs
 
 _LIBRARIES = "numpy numba numba-cuda llvmlite ml_dtypes scipy torch jax cupy cupy-cuda12x cupy-cuda13x dask"
@@ -22,7 +22,7 @@ def _describe_settings() -> bool:
         for title, kind in (("segment functions", SEGMENTS), ("other functions", OTHERS)):
             flag, source = default_with_source(kind)
             print(f"Determinism of {title}: {'on' if flag else 'off'}, from {source}")
-        print(f"CPU: {platform.machine()}, up to {thread_count(sys.maxsize)} threads")
+        print(f"CPU: {platform.machine()}, up to {thread_limit() or usable_cpus()} threads")
     except ValueError as error:
         print(f"FAILED: {error}")
         return False

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import segred
-from segred import _dispatch
+from segred._runtime import plans, tracer
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -123,10 +123,19 @@ def _no_settings(monkeypatch):
 
 
 @pytest.fixture
-def settings(monkeypatch):
-    """The setting of each primitive that runs."""
-    seen, backend_for = [], _dispatch.backend_for
-    monkeypatch.setattr(_dispatch, "backend_for", lambda *args: seen.extend(args[1:2]) or backend_for(*args))
+def fresh_plans(monkeypatch):
+    """An empty cache of plans, for a test that counts them or that changes what a planner takes for constant."""
+    monkeypatch.setattr(plans, "_plans", cache := {})
+    return cache
+
+
+@pytest.fixture
+def settings(monkeypatch, fresh_plans):
+    """The setting of each primitive that runs. No plan is kept, so each is traced."""
+    seen, resolve = [], tracer.Tracer._is_deterministic
+    monkeypatch.setattr("segred._interop.jax.callback.plan_ahead", lambda *args: None)
+    monkeypatch.setattr(plans.Plan, "extended", lambda plan, trace: plan)
+    monkeypatch.setattr(tracer.Tracer, "_is_deterministic", lambda *args: seen.append(resolve(*args)) or seen[-1])
     return seen
 
 
@@ -135,3 +144,12 @@ def no_collector():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.fixture
+def launch_streams(monkeypatch):
+    from segred.cuda._numba import driver
+
+    streams, launch = set(), driver.cuLaunchKernel
+    monkeypatch.setattr(driver, "cuLaunchKernel", lambda *args: streams.add(args[8]) or launch(*args))
+    return streams

@@ -1,29 +1,28 @@
-"""Turns rules over `Lanes` into intrinsics, and annotated functions into typed kernels."""
+"""Turns rules over `Vec` into intrinsics, and annotated functions into typed kernels."""
 
 import functools
-import hashlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib import resources
-from importlib.resources.abc import Traversable
 from types import ModuleType
 from typing import Any, get_args, get_origin
 
 from numba import from_dtype, types
 
-from segred._codegen.lanes import Lanes, Memory, Target, vector_type
-from segred._dtypes import INT64, UINT8, DType
+from segred._codegen.digest import Registry, digest
+from segred._codegen.vec import Memory, Target, Vec, vector_type
+from segred._core.dtypes import INT64, UINT8, DType
+from segred._core.records import Pointer
 
 Function = Callable[..., Any]
 
 
-class LanesType(types.Type):
-    """`Lanes` as a kernel's variables hold them."""
+class VecType(types.Type):
+    """A `Vec` as a kernel's variable holds it."""
 
     def __init__(self, dtype: DType, count: int) -> None:
         self.element, self.vector = dtype, vector_type(dtype, count)
-        super().__init__(f"lanes_{dtype.name}_{count}")
+        super().__init__(f"vec_{dtype.name}_{count}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +36,7 @@ class Compiler:
     def bind(self, returns: types.Type = types.none) -> Function:
         """Make a decorated rule callable from kernels.
 
-        The rule gets a `Target`, then integers as `Lanes` of one int64, pointers as `Memory`, and records of those.
+        The rule gets a `Target`, then integers as a `Vec` of one int64, pointers as `Memory`, and records of those.
         Other rules reach it as the result's `rule`.
         """
 
@@ -46,8 +45,8 @@ class Compiler:
                 target = self.target(builder)
 
                 def wrap(kind: Any, value: Any) -> Any:
-                    if isinstance(kind, LanesType):
-                        return Lanes(target, value, kind.element)
+                    if isinstance(kind, VecType):
+                        return Vec(target, value, kind.element)
                     if isinstance(kind, types.CPointer):
                         return Memory(target, value)
                     if isinstance(kind, types.BaseNamedTuple):
@@ -58,8 +57,8 @@ class Compiler:
                     return target.scalar(context.cast(builder, value, kind, types.int64), INT64)
 
                 result = rule(target, *map(wrap, signature.args, values))
-                if isinstance(result, Lanes):
-                    return result.value if isinstance(returns, LanesType) else result.first
+                if isinstance(result, Vec):
+                    return result.value if isinstance(returns, VecType) else result.first
                 return context.get_dummy_value() if result is None else result
 
             def typed(context: Any, *arguments: Any) -> Any:
@@ -76,7 +75,7 @@ class Compiler:
 @functools.cache
 def quotient_of(compiler: Compiler) -> Function:
     @compiler.bind(types.int64)
-    def quotient(target: Target, dividend: Lanes, divisor: Lanes) -> Lanes:
+    def quotient(target: Target, dividend: Vec, divisor: Vec) -> Vec:
         """Divide non-negative integers, without the tests that `//` makes."""
         return (dividend.bits() / divisor.bits()).view(INT64)
 
@@ -84,9 +83,9 @@ def quotient_of(compiler: Compiler) -> Function:
     return bound
 
 
-def toolkit(*functions: Function, **named: object) -> Any:
+def namespace(*functions: Function, **named: object) -> Any:
     """Bundle functions as a module, which is the one kind of namespace that Numba resolves as it compiles."""
-    module = ModuleType("toolkit")
+    module = ModuleType("namespace")
     vars(module).update({function.__name__: function for function in functions}, **named)
     return module
 
@@ -101,27 +100,17 @@ def parameter_types(
             return types.int64
         if get_origin(annotation) is tuple:
             return types.UniTuple(types.int64, len(get_args(annotation)))
-        if hasattr(annotation, "_fields"):
+        assert annotation is Pointer or hasattr(annotation, "_fields"), f"{name} has no type that a kernel takes"
+        if annotation is not Pointer:
             return types.BaseTuple.from_types(parameter_types(annotation, pointees, pointer), annotation)
         return pointer(from_dtype(UINT8 if pointees.get(name) is None else pointees[name]))
 
     return tuple(type_of(*item) for item in inspect.get_annotations(function).items() if item[0] != "return")
 
 
-def name_variant(function: Function, variant: object) -> None:
-    """Name a function after all that shapes it, which gives each variant a cache file and symbols of its own."""
-    digest = hashlib.sha256(f"{_SOURCE_DIGEST} {variant}".encode()).hexdigest()
-    function.__qualname__ = f"{function.__name__}_{digest[:16]}"
+def name_variant(function: Function, variant: object, *registries: Registry) -> None:
+    """Name a function after all that shapes it, which gives each variant a cache file and symbols of its own.
 
-
-def _sources(folder: Traversable) -> Iterator[bytes]:
-    """Read the package's code, from a folder or a zip. An installation without source has compiled files instead."""
-    for each in sorted(folder.iterdir(), key=lambda each: each.name):
-        if each.name.endswith((".py", ".pyc")):
-            yield each.read_bytes()
-        elif each.is_dir() and each.name != "__pycache__":
-            yield from _sources(each)
-
-
-# Taken at import, since the files may be upgraded while a process runs the old code.
-_SOURCE_DIGEST = hashlib.sha256(b"".join(_sources(resources.files("segred")))).hexdigest()
+    `registries` are Numba's tables of what goes with a class of types, such as its data model.
+    """
+    function.__qualname__ = f"{function.__name__}_{digest((function, variant), registries)[:16]}"

@@ -19,6 +19,7 @@ import numba
 from numba.core import caching, serialize
 
 from segred._codegen.binding import Function
+from segred._codegen.digest import digest
 
 _HASH_BYTES = 32
 
@@ -28,7 +29,8 @@ class KernelCache(caching.NullCache):
 
     def __init__(self, function: Function, target: object, reduce: Function, rebuild: Function) -> None:
         key = function.__qualname__, target, numba.__version__, llvmlite.__version__, sys.implementation.cache_tag
-        self._name = f"{function.__name__}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.kernel"
+        # The code that writes and reads the file counts too, since it sets the format.
+        self._name = f"{function.__name__}-{digest((repr(key), KernelCache, reduce, rebuild))[:32]}.kernel"
         self._function, self._reduce, self._rebuild = function, reduce, rebuild
 
     def _path(self) -> Path:

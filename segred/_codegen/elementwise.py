@@ -1,14 +1,178 @@
-"""How a kernel walks operands that broadcast, to apply an elementwise rule."""
+"""The fixed table of elementwise rules, and how a kernel walks operands that broadcast to apply one.
+
+Each rule takes the result's type and up to three operands.
+"""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from segred._codegen.binding import Compiler, quotient_of, toolkit
-from segred._codegen.element_rules import RULES
-from segred._codegen.lanes import Lanes, Memory, Target
-from segred._dtypes import DType
-from segred._engine.records import Array, Pointer
+import numpy as np
+
+from segred._codegen import exact, rules, transcendental
+from segred._codegen.binding import Compiler, namespace, quotient_of
+from segred._codegen.vec import Memory, Target, Vec, complex_from, where
+from segred._core.arrays import Array
+from segred._core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8, DType, finite_range, is_half, is_integral, widened
+from segred._core.records import Pointer
+
+
+def _converted(out: DType, x: Vec) -> Vec:
+    x = x.parts()[0] if x.dtype.kind == "c" and out.kind != "c" else x
+    if out.kind in "iu" and not is_integral(x.dtype):
+        return _truncated(x.astype(FLOAT64)).astype(out)
+    if is_half(out) and x.dtype.itemsize >= 4 and x.dtype != FLOAT32:  # float32 lies on the way, and must not round
+        x = x.astype(FLOAT64)
+        nearest = x.astype(FLOAT32)
+        return exact.to_odd(nearest, x - nearest.astype(FLOAT64)).astype(out)
+    return x.astype(out)
+
+
+def _truncated(x: Vec) -> Vec:
+    """Return the low 64 bits of a float's whole part. Devices differ on one that no integer type holds: that is 0."""
+    x = where((x >= -(2.0**63)) & (x < 2.0**64), x, x.like(0))
+    return where(x < 2.0**63, x, x - 2.0**64).astype(INT64)
+
+
+def _conjugate(x: Vec) -> Vec:
+    real, imag = x.parts()
+    return complex_from(real, -imag)
+
+
+def _weighed(x: Vec, share: Vec) -> Vec:
+    """A share of 0 gives 0, even if `x` is not finite."""
+    if x.dtype.kind != "c":
+        return where(share.equals(0), share, x * share)
+    is_zero = Vec.__and__(*(each.equals(0) for each in share.parts()))
+    return complex_from(*(where(is_zero, each.like(0), each) for each in (x * share).parts()))
+
+
+def _saturated(out: DType, x: Vec) -> Vec:
+    (lowest, highest), (own_lowest, own_highest) = finite_range(out), finite_range(x.dtype)
+    lowest, highest = max(lowest, own_lowest), min(highest, own_highest)
+    return where(x < lowest, x.like(lowest), where(x > highest, x.like(highest), x)).astype(out)
+
+
+def _equal(out: DType, x: Vec, y: Vec) -> Vec:
+    one = x.target.constant(1, UINT8, len(x))
+    return where(x.astype(widened(x.dtype)).equals(y.astype(widened(x.dtype))), one, one.like(0)).view(BOOL)
+
+
+def _match(out: DType, x: Vec, extreme: Vec, position: Vec) -> Vec:
+    """Return the position of a term that is its segment's extreme, and a larger number for any other."""
+    x, extreme, position = x.astype(widened(x.dtype)), extreme.astype(widened(x.dtype)), position.astype(out)
+    return where(x.equals(extreme) | x.differs(x), position, position.like(finite_range(out)[1]))
+
+
+def _difference(out: DType, x: Vec, y: Vec) -> Vec:
+    """Subtract floats, times their `_halving`; or integers before converting, which keeps the last digits."""
+    if not is_integral(x.dtype):
+        x, y = x.astype(out), y.astype(out)
+        factor = _halving(y)
+        return _scaled(x, factor) - _scaled(y, factor)
+    x, y = x.astype(widened(x.dtype)), y.astype(widened(x.dtype))
+    size = where(x < y, y - x, x - y).bits().astype(out)
+    return where(x < y, -size, size)
+
+
+def _halving(y: Vec) -> Vec:
+    """Return 0.5 where a difference from `y` could overflow, and else 1."""
+    limits = np.finfo(y.dtype)
+    parts = y.parts() if y.dtype.kind == "c" else (y,)
+    is_large = functools.reduce(Vec.__or__, (abs(each) > float(limits.max * limits.eps / 8) for each in parts))
+    return where(is_large, parts[0].like(0.5), parts[0].like(1))
+
+
+def _scaled(x: Vec, factor: Vec) -> Vec:
+    return complex_from(*(each * factor for each in x.parts())) if x.dtype.kind == "c" else x * factor
+
+
+def _safe_scale(squares: Vec) -> Vec:
+    """Return a power of two that keeps the sums and squares of values in range. It is 1 unless they are extreme."""
+    limit, factor = (2.0**100, 2.0**64) if squares.dtype == FLOAT32 else (2.0**800, 2.0**600)
+    scale = where(squares < 1 / limit, squares.like(factor), squares.like(1))
+    return where(squares > limit, squares.like(1 / factor), scale)
+
+
+def _squared_distance(out: DType, x: Vec, y: Vec) -> Vec:
+    if x.dtype.kind != "c":
+        distance = (x - y).astype(out)
+        return distance * distance
+    real, imag = (each.astype(out) for each in (x - y).parts())
+    return real * real + imag * imag
+
+
+def _variance(total: Vec, count: Vec, ddof: Vec) -> Vec:
+    undefined = where(count > 0, total.like(math.nan), total.like(0))
+    return where(count > ddof, total / (count - ddof).astype(total.dtype), undefined)
+
+
+def _freedom(out: DType, count: Vec, ddof: Vec, factor: Vec) -> Vec:
+    """Return the degrees of freedom times a factor, or 0 if there are none."""
+    return where(count > ddof, (count - ddof).astype(out) * factor, factor.like(0))
+
+
+def _arithmetic(rule: Callable[..., Vec]) -> Callable[..., Vec]:
+    """Compute in the first operand's accumulation type, and round once."""
+    return lambda out, x, *others: _converted(out, rule(*(each.astype(widened(x.dtype)) for each in (x, *others))))
+
+
+_RULES: dict[str, Callable[..., Vec]] = {
+    "copy": _converted,  # of a complex number to a real one, its real part
+    "saturate": _saturated,
+    "equal": _equal,
+    "keep": lambda out, x, mask: where(mask.differs(0), x, x.target.zeros(x.dtype, len(x))).astype(out),
+    "conjugate": _arithmetic(_conjugate),
+    "negate": _arithmetic(Vec.__neg__),
+    "root": _arithmetic(rules.root),
+    "add": _arithmetic(Vec.__add__),
+    "subtract": _arithmetic(Vec.__sub__),
+    "multiply": _arithmetic(Vec.__mul__),
+    "weigh": _arithmetic(_weighed),
+    "divide": _arithmetic(lambda x, y: rules.divide(x.dtype, False, x, y)),
+    # The last step of a mean or a sqrt_n: a total, its divisor, and for integers perhaps an estimate.
+    "mean": lambda out, *operands: rules.divide(out, False, *operands),
+    "sqrt_n": lambda out, *operands: rules.divide(out, True, *operands),
+    "exp": _arithmetic(transcendental.exp),
+    "log": _arithmetic(transcendental.log),
+    "if finite": _arithmetic(lambda x: where(abs(x) < math.inf, x, x.like(0))),
+    "exp of difference": _arithmetic(lambda x, y: transcendental.exp(x - y)),
+    "subtract log": _arithmetic(lambda x, log: where(log.equals(-math.inf), log, x - log)),
+    "difference": _difference,
+    "second": lambda out, x, y: y.astype(out),
+    # The variances work on scaled values, and their last step takes the scale out again.
+    "halving": lambda out, y, scale: _halving(y.astype(widened(y.dtype))).astype(out) * scale.astype(out),
+    "safe scale": lambda out, squares: _safe_scale(_converted(out, squares)),
+    "scale": lambda out, x, factor: _scaled(x, factor),
+    "squared distance": _squared_distance,
+    "variance": lambda out, *operands: _variance(*operands),
+    "var": lambda out, variance, scale: _converted(out, variance / scale.astype(FLOAT64) / scale.astype(FLOAT64)),
+    "std": lambda out, variance, scale: _converted(out, variance.sqrt() / scale.astype(FLOAT64)),
+    "freedom": _freedom,
+    "half": lambda out, x: x * 0.5,
+}
+
+# These also take the term's position, and so serve only `between_term_and_segment`.
+_POSITIONAL_RULES: dict[str, Callable[..., Vec]] = {
+    "match": _match,
+    "position": lambda out, x, value, position: position.astype(out),
+}
+
+
+def between_term_and_segment(rule: str, out: DType, x: Vec, value: Vec, position: Vec, dropped: Vec) -> Vec:
+    """Apply a rule to a term and its segment's value. A dropped term gets 0, or the log of that."""
+
+    def applied() -> Vec:
+        if rule in _RULES:
+            return _RULES[rule](out, x, value)
+        return _POSITIONAL_RULES[rule](out, x, value, position.repeat(len(x)))
+
+    def nothing() -> Vec:
+        return x.target.constant(-math.inf if rule == "subtract log" else 0, widened(out), len(x)).astype(out)
+
+    return x.target.choose(dropped, nothing, applied, likely=False)
+
 
 _OPERANDS, _AXES = 3, 4
 _Outer = tuple[int, int, int]
@@ -33,7 +197,7 @@ class MapVariant(NamedTuple):
     rule: str
     out: DType
     operands: tuple[tuple[DType, bool], ...]  # each one's type, and whether it varies along a row
-    lanes: int = 1
+    vector_width: int = 1
 
 
 def plan_map(rule: str, out: Array, operands: Sequence[Array]) -> tuple[MapVariant, Walk]:
@@ -70,8 +234,8 @@ def plan_map(rule: str, out: Array, operands: Sequence[Array]) -> tuple[MapVaria
 
 
 @functools.cache
-def map_toolkit(compiler: Compiler, variant: MapVariant) -> Any:
-    lanes, quotient = variant.lanes, quotient_of(compiler)
+def map_arithmetic(compiler: Compiler, variant: MapVariant) -> Any:
+    vector_width, quotient = variant.vector_width, quotient_of(compiler)
 
     def row_starts(walk: Walk, row: int) -> tuple[int, int, int]:
         x = y = z = 0
@@ -84,12 +248,16 @@ def map_toolkit(compiler: Compiler, variant: MapVariant) -> Any:
         return x, y, z
 
     @compiler.bind()
-    def compute(target: Target, walk: Any, row: Lanes, x: Lanes, y: Lanes, z: Lanes, column: Lanes) -> None:
-        def read(memory: Memory, start: Lanes, dtype: DType, varies: bool) -> Lanes:
-            return memory.load(start + column, dtype, lanes) if varies else memory.load(start, dtype, 1).repeat(lanes)
+    def compute(target: Target, walk: Any, row: Vec, x: Vec, y: Vec, z: Vec, column: Vec) -> None:
+        def read(memory: Memory, start: Vec, dtype: DType, varies: bool) -> Vec:
+            return (
+                memory.load(start + column, dtype, vector_width)
+                if varies
+                else memory.load(start, dtype, 1).repeat(vector_width)
+            )
 
         places = zip((walk.x, walk.y, walk.z), (x, y, z), variant.operands, strict=False)
         operands = (read(memory, start, *kind) for memory, start, kind in places)
-        walk.out.store(row * walk.width + column, RULES[variant.rule](variant.out, *operands))
+        walk.out.store(row * walk.width + column, _RULES[variant.rule](variant.out, *operands))
 
-    return toolkit(compute, row_starts=compiler.function(row_starts))
+    return namespace(compute, row_starts=compiler.function(row_starts))

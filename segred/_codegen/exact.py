@@ -8,19 +8,19 @@ within that distance, that is the result. Otherwise it is in doubt, and left to 
 import functools
 import math
 
-from segred._codegen.lanes import Lanes, joined, where
-from segred._dtypes import FLOAT32, FLOAT64, component
-from segred._engine.records import TO_ODD, Fold
+from segred._codegen.vec import Vec, joined, where
+from segred._core.dtypes import FLOAT32, FLOAT64, component
+from segred._core.records import TO_ODD, Fold
 
 
-def two_sum(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
+def two_sum(a: Vec, b: Vec) -> tuple[Vec, Vec]:
     """Return the rounded sum and, exactly, its error (Knuth)."""
     total = a + b
     b_part = total - a
     return total, (a - (total - b_part)) + (b - b_part)
 
 
-def to_odd(nearest: Lanes, error: Lanes) -> Lanes:
+def to_odd(nearest: Vec, error: Vec) -> Vec:
     """Of the two floats around ``nearest + error``, return the odd one. Rounding that again rounds only once."""
     bits = nearest.bits()
     is_negative = (bits >> (8 * nearest.dtype.itemsize - 1)).differs(0)
@@ -28,18 +28,18 @@ def to_odd(nearest: Lanes, error: Lanes) -> Lanes:
     return where(((error < 0) | (error > 0)) & (bits & 1).equals(0), neighbour, bits).view(nearest.dtype)
 
 
-def sum_of_two(fold: Fold, a: Lanes, b: Lanes) -> Lanes:
+def sum_of_two(fold: Fold, a: Vec, b: Vec) -> Vec:
     """Add float64 values, rounding to odd if the sum will be rounded again."""
     return to_odd(*two_sum(a, b)) if fold.exact == TO_ODD or component(fold.accumulator) == FLOAT32 else a + b
 
 
-def narrowed(fold: Fold, value: Lanes) -> Lanes:
+def to_accumulator(fold: Fold, value: Vec) -> Vec:
     """Round float64 values to the type of the accumulator's parts."""
     nearest = value.astype(component(fold.accumulator))
     return to_odd(nearest, value - nearest.astype(FLOAT64)) if fold.exact == TO_ODD else nearest
 
 
-def _taken_apart(fold: Fold, total: Lanes) -> tuple[list[Lanes], Lanes]:
+def _taken_apart(fold: Fold, total: Vec) -> tuple[list[Vec], Vec]:
     if component(fold.accumulator) == FLOAT32:
         kept, lost = total.split(2)
         return [kept], lost
@@ -47,7 +47,7 @@ def _taken_apart(fold: Fold, total: Lanes) -> tuple[list[Lanes], Lanes]:
     return [kept, errors], lost
 
 
-def combine(fold: Fold, total: Lanes, other: Lanes) -> Lanes:
+def combine(fold: Fold, total: Vec, other: Vec) -> Vec:
     """Add terms, or another total."""
     kept, lost = _taken_apart(fold, total)
     if other.value.type == total.value.type:
@@ -62,20 +62,21 @@ def combine(fold: Fold, total: Lanes, other: Lanes) -> Lanes:
     return joined(*kept, lost, *[lost.like(0)] * (len(kept) - 1))
 
 
-def rounded(fold: Fold, total: Lanes) -> tuple[Lanes, Lanes]:
+def rounded(fold: Fold, total: Vec) -> tuple[Vec, Vec]:
     """Return the sums in the accumulator's type, with NaN for each that is in doubt; and whether any is."""
     (*first, last), lost = _taken_apart(fold, total)
     # The factors cover the rounding of `lost` itself, and of the two ends.
     margin = where(lost.equals(0), lost, lost * 2 + abs(last) * 2.0**-51)
     low, high = (
-        narrowed(fold, sum_of_two(fold, first[0], end) if first else end) for end in (last - margin, last + margin)
+        to_accumulator(fold, sum_of_two(fold, first[0], end) if first else end)
+        for end in (last - margin, last + margin)
     )
     result, is_sure = high, low.equals(high)
     if not first:  # float32 terms cannot overflow this sum, so one that is not finite is right
         is_finite = abs(last) < math.inf
         result, is_sure = where(is_finite, high, last.astype(FLOAT32)), is_sure | ~is_finite
-    doubts = ~is_sure
-    while not len(doubts) % 2:
-        doubts = Lanes.__or__(*doubts.split(2))
+    needs_fallback = ~is_sure
+    while not len(needs_fallback) % 2:
+        needs_fallback = Vec.__or__(*needs_fallback.split(2))
     result = where(is_sure, result, result.like(math.nan))
-    return result.view(fold.accumulator), functools.reduce(Lanes.__or__, doubts.split())
+    return result.view(fold.accumulator), functools.reduce(Vec.__or__, needs_fallback.split())

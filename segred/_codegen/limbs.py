@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from segred._codegen import exact
-from segred._codegen.lanes import Lanes, Memory, Target, joined, where
-from segred._dtypes import FLOAT32, FLOAT64, INT64, DType, component
-from segred._engine.records import Fold
+from segred._codegen.vec import Memory, Target, Vec, joined, where
+from segred._core.dtypes import FLOAT32, FLOAT64, INT64, DType, component
+from segred._core.records import Fold
 
 _DIGITS = {FLOAT32: 10, FLOAT64: 67}  # enough for 2**43 terms
 _DIGIT = 2**32 - 1
@@ -30,7 +30,7 @@ class Limbs:
     """One sum in memory. It takes 2**30 terms, or as many sums that were carried, before it must be carried itself."""
 
     memory: Memory
-    first: Lanes
+    first: Vec
     dtype: DType
 
     @classmethod
@@ -40,10 +40,10 @@ class Limbs:
         target.loop(zero, zero.like(words_of(dtype)), 1, lambda word: limbs.__setitem__(word, zero))
         return limbs
 
-    def __getitem__(self, word: Lanes | int) -> Lanes:
+    def __getitem__(self, word: Vec | int) -> Vec:
         return self.memory.load(self.first + word, INT64, 1)
 
-    def __setitem__(self, word: Lanes | int, value: Lanes) -> None:
+    def __setitem__(self, word: Vec | int, value: Vec) -> None:
         self.memory.store(self.first + word, value)
 
     def _parts(self) -> Iterator[Limbs]:
@@ -51,12 +51,12 @@ class Limbs:
         return (Limbs(self.memory, self.first + at, part) for at in range(0, words_of(self.dtype), words_of(part)))
 
     def merge(self, other: Limbs, replaces: bool = False) -> None:
-        def move(word: Lanes) -> None:
+        def move(word: Vec) -> None:
             self[word] = other[word] if replaces else self[word] + other[word]
 
         self.first.target.loop(self.first.like(0), self.first.like(words_of(self.dtype)), 1, move)
 
-    def add(self, term: Lanes) -> None:
+    def add(self, term: Vec) -> None:
         for part, value in zip(self._parts(), term.view(component(self.dtype)).split(), strict=True):
             with term.target.either(abs(value) < math.inf, likely=True) as (finite, special):
                 with finite:
@@ -65,7 +65,7 @@ class Limbs:
                     for word, counts in enumerate((~(value < 0), ~(value > 0)), _DIGITS[part.dtype]):
                         part[word] += where(counts, self.first.like(1), self.first.like(0))
 
-    def _add_finite(self, value: Lanes) -> None:
+    def _add_finite(self, value: Vec) -> None:
         fraction_bits, bits = np.finfo(self.dtype).nmant, value.view(np.dtype(f"i{self.dtype.itemsize}")).astype(INT64)
         sign, magnitude = bits >> 63, bits & (2 ** (8 * self.dtype.itemsize - 1) - 1)
         exponent = magnitude >> fraction_bits
@@ -79,13 +79,13 @@ class Limbs:
             carry = shifted >> 32
         self[(place >> 5) + len(pieces)] += carry
 
-    def carry(self, sign: Lanes | int = 1) -> None:
+    def carry(self, sign: Vec | int = 1) -> None:
         """Multiply by a sign, and bring every digit but the last, which holds the sum's sign, into its range."""
         for part in self._parts():
             part._carry(self.first.like(sign))
 
-    def _carry(self, sign: Lanes) -> None:
-        def step(word: Lanes, carry: Lanes) -> list[Lanes]:
+    def _carry(self, sign: Vec) -> None:
+        def step(word: Vec, carry: Vec) -> list[Vec]:
             total = self[word] * sign + carry
             self[word] = total & _DIGIT
             return [total >> 32]
@@ -94,11 +94,11 @@ class Limbs:
         (carry,) = sign.target.loop(sign.like(0), sign.like(last), 1, step, sign.like(0))
         self[last] = self[last] * sign + carry
 
-    def rounded(self, fold: Fold) -> Lanes:
+    def rounded(self, fold: Fold) -> Vec:
         """Return the sum in the accumulator's type. This uses up the limbs."""
-        return joined(*(exact.narrowed(fold, part._as_float64(fold)) for part in self._parts())).view(self.dtype)
+        return joined(*(exact.to_accumulator(fold, part._as_float64(fold)) for part in self._parts())).view(self.dtype)
 
-    def _as_float64(self, fold: Fold) -> Lanes:
+    def _as_float64(self, fold: Fold) -> Vec:
         zero, digits, loop = self.first.like(0), _DIGITS[self.dtype], self.first.target.loop
         self.carry()
         sign = (self[digits - 1] >> 63) | 1

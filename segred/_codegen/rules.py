@@ -7,9 +7,9 @@ import math
 from typing import Any
 
 from segred._codegen import exact
-from segred._codegen.lanes import Lanes, complex_from, where
-from segred._dtypes import FLOAT64, INT64, DType, component, finite_range, is_integral, unsigned
-from segred._engine.records import BY_ROOT, UNSCALED, Fold
+from segred._codegen.vec import Vec, complex_from, where
+from segred._core.dtypes import FLOAT64, INT64, DType, component, finite_range, is_integral, unsigned
+from segred._core.records import BY_ROOT, UNSCALED, Fold
 
 
 def identity(fold: Fold) -> float:
@@ -19,7 +19,7 @@ def identity(fold: Fold) -> float:
     return lowest if fold.combine == "max" else highest
 
 
-def combine(fold: Fold, a: Lanes, b: Lanes) -> Lanes:
+def combine(fold: Fold, a: Vec, b: Vec) -> Vec:
     if fold.combine == "add":
         return exact.combine(fold, a, b) if fold.exact else a + b
     if fold.combine == "multiply":
@@ -33,16 +33,16 @@ def combine(fold: Fold, a: Lanes, b: Lanes) -> Lanes:
     return where(a.differs(a), a, where(a.equals(b), tie.view(a.dtype), chosen))
 
 
-def finish(fold: Fold, total: Lanes, count: Lanes, ending: Any) -> Lanes:
+def finish(fold: Fold, total: Vec, count: Vec, epilogue: Any) -> Vec:
     """Return the result of a segment of `count` terms whose fold is `total`."""
-    choose, scaling = total.target.choose, ending.scaling
+    choose, scaling = total.target.choose, epilogue.scaling
     if fold.combine in ("min", "max"):
-        filled = ending.fill.astype(unsigned(fold.out)).view(fold.out)
+        filled = epilogue.fill.astype(unsigned(fold.out)).view(fold.out)
         return choose(count > 0, lambda: total.astype(fold.out), lambda: filled.repeat(len(total)))
     if fold.combine == "multiply" or is_integral(total.dtype):
         return total.astype(fold.out)
 
-    def scaled() -> Lanes:
+    def scaled() -> Vec:
         parts = total.view(component(total.dtype))
         terms = count.astype(parts.dtype)
         divisor = choose(scaling.equals(BY_ROOT), terms.sqrt, lambda: terms)
@@ -51,7 +51,7 @@ def finish(fold: Fold, total: Lanes, count: Lanes, ending: Any) -> Lanes:
     return choose(scaling.differs(UNSCALED) & (count > 0), scaled, lambda: total, likely=False).astype(fold.out)
 
 
-def divide(out: DType, by_root: bool, total: Lanes, divisor: Lanes, estimate: Lanes | None = None) -> Lanes:
+def divide(out: DType, by_root: bool, total: Vec, divisor: Vec, estimate: Vec | None = None) -> Vec:
     """Divide totals by divisors or their roots. A zero divisor gives 0.
 
     An integer total may have wrapped. Its float64 `estimate` then tells how often.
@@ -68,11 +68,11 @@ def divide(out: DType, by_root: bool, total: Lanes, divisor: Lanes, estimate: La
     return where(divisor.equals(0), total.like(0), total / divisor).astype(out)
 
 
-def root(value: Lanes) -> Lanes:
+def root(value: Vec) -> Vec:
     return _complex_root(value) if value.dtype.kind == "c" else value.sqrt()
 
 
-def _complex_quotient(total: Lanes, divisor: Lanes) -> Lanes:
+def _complex_quotient(total: Vec, divisor: Vec) -> Vec:
     """Divide by Smith's method, which squares nothing; or part by part if the divisor is real."""
     (a, b), (c, d) = total.parts(), divisor.parts()
     steep = abs(c) < abs(d)
@@ -85,7 +85,7 @@ def _complex_quotient(total: Lanes, divisor: Lanes) -> Lanes:
     return complex_from(where(is_zero, a.like(0), real), where(is_zero, a.like(0), imag))
 
 
-def _complex_root(value: Lanes) -> Lanes:
+def _complex_root(value: Vec) -> Vec:
     """Return the principal square root, which for a real value is the real one."""
     a, b = value.parts()
     steep = abs(a) < abs(b)
@@ -98,14 +98,14 @@ def _complex_root(value: Lanes) -> Lanes:
     return complex_from(where(a < 0, minor, major), where(b < 0, -imag, imag))
 
 
-def _unwrapped(total: Lanes, estimate: Lanes) -> Lanes:
+def _unwrapped(total: Vec, estimate: Vec) -> Vec:
     wrapped = total.astype(FLOAT64)
     rounder = 1.5 * 2.0**52  # adding it drops the fraction
     wraps = ((estimate - wrapped) * 2.0**-64 + rounder) - rounder
     return wrapped + wraps * 2.0**64
 
 
-def _truncated_quotient(total: Lanes, estimate: Lanes, divisor: Lanes) -> Lanes:
+def _truncated_quotient(total: Vec, estimate: Vec, divisor: Vec) -> Vec:
     """Guess the quotient from the estimate. What is left of the total then fits in 64 bits, and corrects the guess."""
     is_zero, flip = divisor.equals(0), divisor < 0
     total, estimate = where(flip, -total, total), where(flip, -estimate, estimate)

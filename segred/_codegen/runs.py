@@ -6,7 +6,8 @@ are then equal amounts of work, however skewed or empty the segments are.
 
 from numba import int64
 
-from segred._engine.records import RUN, Pointer
+from segred._core.records import RUN, Pointer
+from segred._core.tracing import minimum
 
 
 def first_run(offsets: Pointer, segments: int, key: int) -> tuple[int, int]:
@@ -38,5 +39,5 @@ def first_slot(segment: int, start: int) -> int:
 
 
 def slot_count(segments: int, count: int) -> int:
-    """Return how many slots the host must provide for `count` terms."""
-    return first_slot(segments, count) if count > RUN else 0
+    """Return how many slots the host must provide for `count` terms: `first_slot` of the end."""
+    return minimum(count // (RUN // 2), count // RUN + segments) if count > RUN else 0

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segred._codegen.lanes import Lanes, where
-from segred._dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from segred._codegen.vec import Vec, where
+from segred._core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 
 _LN2 = Fraction(decimal.Context(40).ln(2))
 
@@ -31,14 +31,14 @@ class _Format(NamedTuple):
 _FORMATS = {FLOAT32: _Format(INT32, 23, 127, 7, 4), FLOAT64: _Format(INT64, 52, 1023, 13, 10)}
 
 
-def _polynomial(x: Lanes, coefficients: list[float]) -> Lanes:
+def _polynomial(x: Vec, coefficients: list[float]) -> Vec:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
     return total
 
 
-def exp(x: Lanes) -> Lanes:
+def exp(x: Vec) -> Vec:
     """Return 2**k * exp(r), where x = k ln 2 + r and |r| is at most half of ln 2."""
     form = _FORMATS[x.dtype]
     (head, tail), highest = form.ln2, (form.bias + 2) * math.log(2)
@@ -58,7 +58,7 @@ def exp(x: Lanes) -> Lanes:
     return where(vanishes, x.like(0), result)
 
 
-def log(x: Lanes) -> Lanes:
+def log(x: Vec) -> Vec:
     """Return k ln 2 + 2 atanh(f / (2 + f)), where x = 2**k (1 + f) and 1 + f is within a factor of sqrt 2 of 1."""
     form = _FORMATS[x.dtype]
     (head, tail), boost = form.ln2, form.fraction_bits + 1

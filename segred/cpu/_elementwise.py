@@ -1,37 +1,59 @@
-"""Applies an elementwise rule, a vector at a time."""
+"""Copies arrays, and applies elementwise rules a vector at a time."""
 
 import functools
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from segred._codegen.binding import Function
-from segred._codegen.elementwise import MapVariant, Walk, map_toolkit, plan_map
-from segred._engine.records import Array
-from segred.cpu import _threads
-from segred.cpu._intrinsics import CPU, clamp, keep_subnormals, lanes_within, restore_modes, share
+from segred._codegen.elementwise import MapVariant, Walk, map_arithmetic, plan_map
+from segred._core.arrays import Array, Shape
+from segred._core.device import Device
+from segred._core.dtypes import DType
+from segred._core.layout import contiguous
+from segred.cpu import _launch
+from segred.cpu._intrinsics import CPU, clamp, keep_subnormals, restore_modes, share, vector_width_for
 from segred.cpu._jit import kernel
+from segred.cpu._layout import handled
 
-_MOST_LANES = 16  # two AVX2 registers of float32, whose chains of steps overlap
+_WIDEST_VECTOR = 16  # two AVX2 registers of float32, whose chains of steps overlap
 _WORK_PER_ELEMENT = 12
 
 
-def apply_rule(rule: str, out: Array, operands: Sequence[Array]) -> None:
-    variant, walk = plan_map(rule, out, operands)
-    compiled = _map_kernel(variant._replace(lanes=lanes_within(min(walk.width, _MOST_LANES))))
-    _threads.spread(compiled, out.size * _WORK_PER_ELEMENT, walk)
+def assign(device: Device, out: Array, source: Array) -> None:
+    """Copy an array of any layout to another of its shape, converting it."""
+    _launch.numpy(device, _convert, out, source)
+
+
+def _convert(out: NDArray[Any], source: NDArray[Any]) -> None:
+    with np.errstate(all="ignore"):
+        np.copyto(out, source, "unsafe")
+
+
+def apply(device: Device, rule: str, operands: Sequence[Array], shape: Shape, dtype: DType) -> Array:
+    """Apply an elementwise rule to arrays of the result's rank, whose axes of length 1 repeat."""
+    out = device.empty(shape, handled(dtype))
+    if out.size:
+        variant, walk = plan_map(rule, out, [contiguous(device, each, handled(each.dtype)) for each in operands])
+        compiled = _map_kernel(variant._replace(vector_width=vector_width_for(walk.width, _WIDEST_VECTOR)))
+        _launch.spread(device, compiled, out.size * _WORK_PER_ELEMENT, walk)
+    return contiguous(device, out, dtype)
 
 
 @functools.cache
 def _map_kernel(variant: MapVariant) -> Function:
-    steps, lanes = map_toolkit(CPU, variant), variant.lanes
+    steps, vector_width = map_arithmetic(CPU, variant), variant.vector_width
 
     @kernel(variant)
     def map_rows(task: int, tasks: int, walk: Walk) -> int:
-        modes, blocks = keep_subnormals(), (walk.width + lanes - 1) // lanes
+        modes, blocks = keep_subnormals(), (walk.width + vector_width - 1) // vector_width
         low, high = share(walk.rows * blocks, task, tasks), share(walk.rows * blocks, task + 1, tasks)
         for row in range(low // blocks, (high + blocks - 1) // blocks):
             x, y, z = steps.row_starts(walk, row)
             for block in range(clamp(low - row * blocks, 0, blocks), clamp(high - row * blocks, 0, blocks)):
-                steps.compute(walk, row, x, y, z, clamp(block * lanes, 0, walk.width - lanes))
+                steps.compute(walk, row, x, y, z, clamp(block * vector_width, 0, walk.width - vector_width))
         restore_modes(modes)
         return 0
 

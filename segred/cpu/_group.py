@@ -1,30 +1,64 @@
-"""Groups ids on the CPU: boundaries for sorted ids, and a stable counting sort for the rest."""
+"""Groups ids on the CPU: by boundaries if they are sorted, else by a stable counting sort, or by a hash table."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import int64, uint64
+from numpy.typing import NDArray
 
 from segred._codegen.binding import Function
-from segred._dtypes import DType, position_type
-from segred._engine.records import Array, Grouping, Ids, Pointer
-from segred.cpu import _threads
-from segred.cpu._intrinsics import CPU, clamp, share
+from segred._core.arrays import Array
+from segred._core.device import Check, Device, Step
+from segred._core.dtypes import INT64, DType, position_type
+from segred._core.records import Grouping, Ids, Pointer, grouping_rules, kernel_rule
+from segred._core.tracing import maximum, minimum
+from segred.cpu import _check, _launch
+from segred.cpu._intrinsics import CPU, clamp, prefetch, share
 from segred.cpu._jit import kernel
 
 _COUNT, _SCAN, _PLACE = range(3)
 _WORK_PER_ID = 16
+_WORTH_GUESSING = 1 << 16  # ids
 _PADDING = 16  # keeps the chunks' counters on different cache lines
 
 
-def find_boundaries(ids: Ids) -> tuple[Grouping, bool]:
-    """Return the grouping of sorted ids, and whether any id broke its rule."""
-    ends = np.zeros(ids.bound + 2, position_type(ids.count))
+id_stats, check_ids = _check.id_stats, _check.check_ids
+
+
+def by_id(device: Device, ids: Ids) -> Grouping:
+    """Group terms by id, dropping those out of range."""
+    if ids.ascending:
+        return _find_boundaries(device, ids, device.claim(kernel_rule(ids)))[0]
+    return sort(device, ids, count(device, ids))
+
+
+def if_ascending(device: Device, ids: Ids) -> Grouping | None:
+    """Return the grouping of ids that prove to be sorted and in range, though they need not be."""
+    if ids.count < _WORTH_GUESSING or not device.read(_launch.numpy(device, _check.looks_ascending, ids.values)):
+        return None
+    grouping, step = _find_boundaries(device, ids._replace(may_drop=True), None)
+    if device.read(step):
+        return None
+    if check := device.claim(kernel_rule(ids)):
+        check.step = step
+    return grouping
+
+
+def _find_boundaries(device: Device, ids: Ids, check: Check | None) -> tuple[Grouping, Step]:
+    """Return also the step that tells whether any id broke its rule."""
+    ends = device.zeros((ids.bound + 2,), position_type(ids.count))
     compiled = _mark_ends_kernel(ids.values.dtype, ends.dtype)
-    faulty = _threads.spread(compiled, ids.count * _WORK_PER_ID // 2, ids, ends)
-    compiled(1, 1, ids, ends)
-    return Grouping(ends[:-1], None, ids.bound), faulty
+    step = _launch.spread(device, compiled, ids.count * (_WORK_PER_ID // 2), ids, ends, check=check)
+    _launch.call(device, compiled, 1, 1, ids, ends)
+    return Grouping(ends.view((ids.bound + 1,), None), None, ids.bound), step
+
+
+def guarded(device: Device, grouping: Grouping, count: int) -> Grouping:
+    """Return a grouping from outside, or if it breaks `grouping_rules` one of empty segments."""
+    if all(stats.first_fault < 0 for stats in id_stats(device, *grouping_rules(grouping, count))):
+        return grouping
+    return grouping._replace(offsets=device.zeros(grouping.offsets.shape, grouping.offsets.dtype))
 
 
 @CPU.function
@@ -77,11 +111,17 @@ def _mark_ends_kernel(id_type: DType, position: DType) -> Function:
     return mark_ends
 
 
-def members(grouping: Grouping, count: int) -> Array:
-    offsets, order, segments = grouping
-    ids, kept = np.full(count, -1, position_type(segments)), slice(offsets[0], offsets[-1])
-    ids[kept if order is None else order[kept]] = np.repeat(np.arange(segments, dtype=ids.dtype), np.diff(offsets))
+def offsets_to_ids(device: Device, grouping: Grouping, count: int) -> Array:
+    """Undo `by_id`: return each term's id, or -1 if it was dropped."""
+    ids = device.empty((count,), position_type(grouping.segments))
+    _launch.numpy(device, _spell_out, ids, grouping.offsets, grouping.order)
     return ids
+
+
+def _spell_out(ids: NDArray[Any], offsets: NDArray[Any], order: NDArray[Any] | None) -> None:
+    kept, segments = slice(offsets[0], offsets[-1]), np.arange(len(offsets) - 1, dtype=ids.dtype)
+    ids.fill(-1)
+    ids[kept if order is None else order[kept]] = np.repeat(segments, np.diff(offsets))
 
 
 class Counts(NamedTuple):
@@ -92,25 +132,25 @@ class Counts(NamedTuple):
     stride: int
 
 
-def count(ids: Ids, work: int = 0) -> tuple[Counts, bool]:
-    """Return the counts, and whether any id broke its rule. There is a chunk for each thread that `work` is worth."""
-    threads = _threads.thread_count(max(work, ids.count * _WORK_PER_ID))
+def count(device: Device, ids: Ids, work: int = 0) -> Counts:
+    """There is a chunk for each thread that `work` is worth."""
+    threads = _launch.thread_count(device, maximum(work, ids.count * _WORK_PER_ID))
     # Each chunk has a counter for every segment, so few ids for each segment allow few chunks.
-    chunks = max(1, min(threads, ids.count // (2 * ids.bound + 2 * _PADDING)))
+    chunks = 1 if threads == 1 else maximum(minimum(threads, ids.count // (2 * ids.bound + 2 * _PADDING)), 1)
     stride = ids.bound + _PADDING
-    counts = Counts(np.zeros(chunks * stride, position_type(ids.count)), chunks, stride)
-    sort = _counting_sort_kernel(ids.values.dtype, counts.table.dtype)
-    return counts, _threads.run(sort, chunks, chunks, _COUNT, ids, counts, None, None)
+    counts = Counts(device.zeros((chunks * stride,), position_type(ids.count)), chunks, stride)
+    compiled, check = _counting_sort_kernel(ids.values.dtype, counts.table.dtype), device.claim(kernel_rule(ids))
+    _launch.run(device, compiled, chunks, chunks, _COUNT, ids, counts, None, None, check=check)
+    return counts
 
 
-def sort(ids: Ids, counts: Counts) -> Grouping:
+def sort(device: Device, ids: Ids, counts: Counts) -> Grouping:
     """Group the ids, using up their counts."""
     position = counts.table.dtype
-    offsets, order = np.empty(ids.bound + 1, position), np.zeros(ids.count, position)
+    offsets, order = device.empty((ids.bound + 1,), position), device.zeros((ids.count,), position)
     compiled = _counting_sort_kernel(ids.values.dtype, position)
-    compiled(0, counts.chunks, _SCAN, ids, counts, offsets, order)
-    _threads.run(compiled, counts.chunks, counts.chunks, _PLACE, ids, counts, offsets, order)
-    order[offsets[-1] :] = ids.count - 1  # so the largest entry is the last position, as in a whole permutation
+    _launch.call(device, compiled, 0, counts.chunks, _SCAN, ids, counts, offsets, order)
+    _launch.run(device, compiled, counts.chunks, counts.chunks, _PLACE, ids, counts, offsets, order)
     return Grouping(offsets, order, ids.bound)
 
 
@@ -141,6 +181,8 @@ def _counting_sort_kernel(id_type: DType, position: DType) -> Function:
                     counters[other * stride + segment] = placed
                     placed += count
             offsets[bound] = placed
+            for place in range(placed, ids.count):
+                order[place] = ids.count - 1  # so the largest entry is the last position, as in a whole permutation
         else:
             for i in range(first, last):
                 key = int64(values[i])
@@ -152,3 +194,67 @@ def _counting_sort_kernel(id_type: DType, position: DType) -> Function:
         return faulty
 
     return counting_sort
+
+
+_IDS_AHEAD = 16
+_IDS_PER_TASK = 1 << 22  # more would keep Ctrl-C waiting
+
+
+def unique(device: Device, ids: Ids) -> tuple[Array, Ids]:
+    """Return the distinct ids in range, ascending, and each id's rank among them or -1. Only those are sorted."""
+    position, bits = position_type(ids.count), (3 * ids.count // 2 + 1).bit_length()
+    table, seen = device.zeros((1 << bits,), position), device.empty((ids.count + 1,), ids.values.dtype)
+    numbers, tally = device.empty((ids.count,), position), device.zeros((1,), INT64)
+    compiled, tasks = _number_kernel(ids.values.dtype, position), ids.count // _IDS_PER_TASK + 1
+    _launch.run(
+        device, compiled, tasks, 1, ids, bits, table, seen, numbers, tally, check=device.claim(kernel_rule(ids))
+    )
+    distinct = device.read(_launch.numpy(device, np.ndarray.item, tally))
+    present, ranks = device.empty((distinct,), seen.dtype), device.empty((ids.count,), position)
+    _launch.numpy(device, _rank, present, ranks, seen, numbers)
+    return present, Ids(ranks, ids.count, distinct, may_drop=True, ascending=False)
+
+
+def _rank(present: NDArray[Any], ranks: NDArray[Any], seen: NDArray[Any], numbers: NDArray[Any]) -> None:
+    seen, rank_of = seen[1 : len(present) + 1], np.full(len(present) + 1, -1, ranks.dtype)
+    order = np.argsort(seen)
+    rank_of[1:][order] = np.arange(len(present), dtype=ranks.dtype)
+    present[...] = seen[order]
+    rank_of.take(numbers, out=ranks, mode="clip")
+
+
+@CPU.function
+def _home(key: int, bits: int) -> int:
+    """Mix twice, so that ids in any arithmetic progression spread evenly."""
+    mixed = uint64(key) * uint64(0x9E3779B97F4A7C15)
+    return int64((mixed ^ (mixed >> uint64(32))) * uint64(0xD6E8FEB86659FD93) >> uint64(64 - bits))
+
+
+@functools.cache
+def _number_kernel(id_type: DType, position: DType) -> Function:
+    slot_bytes = position.itemsize
+
+    @kernel(values=id_type, table=position, seen=id_type, numbers=position, tally=INT64)
+    def number_ids(
+        task: int, tasks: int, ids: Ids, bits: int, table: Pointer, seen: Pointer, numbers: Pointer, tally: Pointer
+    ) -> int:
+        """Number ids from 1 as they first appear, and dropped ones 0. The tasks must run one after another."""
+        distinct, faulty = tally[0], False
+        for i in range(share(ids.count, task, tasks), share(ids.count, task + 1, tasks)):
+            if i + _IDS_AHEAD < ids.count:
+                prefetch(table, _home(ids.values[i + _IDS_AHEAD], bits) * slot_bytes)
+            key, number = ids.values[i], 0
+            if 0 <= key < ids.bound:
+                slot = _home(key, bits)
+                while table[slot] and seen[table[slot]] != key:
+                    slot = (slot + 1) & ((1 << bits) - 1)
+                if not table[slot]:
+                    distinct += 1
+                    table[slot], seen[distinct] = distinct, key
+                number = table[slot]
+            faulty |= key >= ids.bound
+            numbers[i] = number
+        tally[0] = distinct
+        return faulty
+
+    return number_ids

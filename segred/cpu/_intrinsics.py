@@ -10,9 +10,9 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 
-from segred._codegen.binding import Compiler, LanesType
-from segred._codegen.lanes import I8, I32, I64, Lanes, Memory, Target, vector_type, where
-from segred._dtypes import INT64, UINT8, DType
+from segred._codegen.binding import Compiler, VecType
+from segred._codegen.vec import I8, I32, I64, Memory, Target, Vec, vector_type, where
+from segred._core.dtypes import INT64, UINT8, DType
 
 OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -21,9 +21,9 @@ _FLUSH_MODES = 0x8040 if _X86 else 0x1080001  # FTZ and DAZ in MXCSR; FZ, FZ16 a
 CACHE_LINE = 64
 
 
-@register_model(LanesType)
-class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: LanesType) -> None:
+@register_model(VecType)
+class _VecModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: VecType) -> None:
         super().__init__(manager, kind, kind.vector)
 
 
@@ -33,8 +33,9 @@ def converts_float16() -> bool:
     return not _X86 or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]
 
 
-def lanes_within(columns: int) -> int:
-    """Return how many columns to handle as one value. Few lengths keep the compiled variants few."""
+def vector_width_for(columns: int, most: int) -> int:
+    """Return how many columns to handle as one value. Few widths keep the compiled variants few."""
+    columns = most if columns >= most else int(columns) if columns < 4 else 1 << int(columns.bit_length() - 1)
     return columns if columns == 3 else 1 << (columns.bit_length() - 1)
 
 
@@ -65,13 +66,13 @@ class _Cpu(Target):
     def store(self, address: ir.Value, value: ir.Value) -> None:
         self.builder.store(value, self.builder.bitcast(address, value.type.as_pointer()), align=1)
 
-    def load_unless(self, skip: Lanes, memory: Memory, at: Lanes, dtype: DType, count: int) -> Lanes:
+    def load_unless(self, skip: Vec, memory: Memory, at: Vec, dtype: DType, count: int) -> Vec:
         if count == 1:
             return self.choose(skip, lambda: self.zeros(dtype, 1), lambda: memory.load(at, dtype, 1), likely=False)
         # Choosing the address takes no branch, and leaves the registers to the totals.
         builder, vector = self.builder, vector_type(dtype, count)
         zeros = cgutils.global_constant(builder, "zeros", vector(None)).bitcast(I8.as_pointer())
-        return Lanes(self, self.load(builder.select(skip.first, zeros, memory.address(at, dtype)), vector), dtype)
+        return Vec(self, self.load(builder.select(skip.first, zeros, memory.address(at, dtype)), vector), dtype)
 
     def close_loop(self, branch: ir.Instruction) -> None:
         # Unrolling adds a branch on the loop's length, which short segments mispredict, and takes long to compile.
@@ -85,7 +86,7 @@ CPU = Compiler(_Cpu, intrinsic, njit(no_cpython_wrapper=True, forceinline=True, 
 
 
 @CPU.bind()
-def prefetch(target: Target, memory: Memory, byte: Lanes) -> None:
+def prefetch(target: Target, memory: Memory, byte: Vec) -> None:
     """Ask for a cache line. Any address will do: a prefetch cannot fault."""
     _call(target.builder, "llvm.prefetch.p0", ir.VoidType(), memory.address(byte, UINT8), I32(0), I32(3), I32(1))
 
@@ -103,7 +104,7 @@ def distance(target: Target, origin: Memory, other: Memory) -> ir.Value:
 
 
 @CPU.bind(types.int64)
-def add_and_fetch(target: Target, counters: Memory, at: Lanes, amount: Lanes) -> Lanes:
+def add_and_fetch(target: Target, counters: Memory, at: Vec, amount: Vec) -> Vec:
     """Add to an int64 atomically. Whoever sees the new value also sees this thread's earlier stores."""
     address = target.builder.bitcast(counters.address(at, INT64), I64.as_pointer())
     return target.scalar(target.builder.atomic_rmw("add", address, amount.first, "acq_rel"), INT64) + amount
@@ -137,17 +138,17 @@ def keep_subnormals(target: Target) -> ir.Value:
 
 
 @CPU.bind()
-def restore_modes(target: Target, modes: Lanes) -> None:
+def restore_modes(target: Target, modes: Vec) -> None:
     _write_modes(target.builder, modes.first)
 
 
 @CPU.bind(types.int64)
-def share(target: Target, total: Lanes, task: Lanes, tasks: Lanes) -> Lanes:
+def share(target: Target, total: Vec, task: Vec, tasks: Vec) -> Vec:
     """Return where a task's even share of ``range(total)`` begins."""
     each = total / tasks
     return each * task + (total - each * tasks) * task / tasks
 
 
 @CPU.bind(types.int64)
-def clamp(target: Target, value: Lanes, lowest: Lanes, highest: Lanes) -> Lanes:
+def clamp(target: Target, value: Vec, lowest: Vec, highest: Vec) -> Vec:
     return where(value < lowest, lowest, where(value > highest, highest, value))

@@ -1,5 +1,6 @@
 """Compiles CPU kernels. They take raw pointers, which keeps both compiling and calling them quick."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +10,15 @@ from numba import config, njit, types
 from numba.core import cgutils
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.datamodel import default_manager
+from numba.core.pythonapi import _unboxers
 from numba.extending import NativeValue, models, register_model, unbox
 
 from segred._codegen.binding import Function, name_variant, parameter_types
 from segred._codegen.cache import KernelCache
-from segred._codegen.lanes import I8, I64
-from segred._dtypes import DType
-from segred.cpu._intrinsics import OPTIONS
+from segred._codegen.vec import I8, I64
+from segred._core.dtypes import DType
+from segred.cpu._intrinsics import OPTIONS, keep_subnormals, restore_modes
 
 # A child that inherited this lock from another thread could never compile.
 if hasattr(os, "register_at_fork"):
@@ -31,7 +34,7 @@ def _rebuilt(context: Any, payload: tuple[Any, ...]) -> CompileResult:
 
 
 class _ArrayData(types.CPointer):
-    """A pointer that Python passes as an ndarray or None."""
+    """A pointer that Python passes as an ndarray or an address."""
 
     def __init__(self, dtype: types.Type) -> None:
         super().__init__(dtype)
@@ -44,11 +47,18 @@ register_model(_ArrayData)(models.PointerModel)
 @unbox(_ArrayData)
 def _unbox_array_data(kind: _ArrayData, array: ir.Value, c: Any) -> NativeValue:
     pointer = c.context.get_value_type(kind)
-    result = cgutils.alloca_once_value(c.builder, pointer(None))
-    with c.builder.if_then(c.builder.icmp_unsigned("!=", array, c.pyapi.borrow_none())):
-        # PyArray_DATA: the first field after the object's header.
-        field = c.builder.gep(c.builder.bitcast(array, I8.as_pointer()), [I64(object.__basicsize__)])
-        c.builder.store(c.builder.load(c.builder.bitcast(field, pointer.as_pointer())), result)
+    result = cgutils.alloca_once(c.builder, pointer)
+    type_field = c.builder.bitcast(c.pyapi.get_type(array), I8.as_pointer())
+    is_address = c.builder.icmp_unsigned(
+        "==", type_field, c.builder.bitcast(c.pyapi.get_c_object("PyLong_Type"), I8.as_pointer())
+    )
+    with c.builder.if_else(is_address) as (address, ndarray):
+        with address:
+            c.builder.store(c.builder.bitcast(c.pyapi.long_as_voidptr(array), pointer), result)
+        with ndarray:
+            # PyArray_DATA: the first field after the object's header.
+            field = c.builder.gep(c.builder.bitcast(array, I8.as_pointer()), [I64(object.__basicsize__)])
+            c.builder.store(c.builder.load(c.builder.bitcast(field, pointer.as_pointer())), result)
     return NativeValue(c.builder.load(result))
 
 
@@ -58,7 +68,8 @@ def kernel(variant: object = None, **pointees: DType | None) -> Callable[[Functi
     def decorate(function: Function) -> Function:
         if config.DISABLE_JIT:
             raise RuntimeError("segred's kernels must be compiled; unset NUMBA_DISABLE_JIT")
-        name_variant(function, (variant, pointees))
+        compiling = kernel.__code__, OPTIONS, parameter_types, _ArrayData  # bare code brings none of its globals
+        name_variant(function, (variant, pointees, compiling), default_manager._handlers, _unboxers.functions)
         dispatcher = njit(nogil=True, **OPTIONS)(function)
         processor = dispatcher.targetctx.codegen().magic_tuple()
         dispatcher._cache = KernelCache(function, processor, CompileResult._reduce, _rebuilt)
@@ -70,3 +81,25 @@ def kernel(variant: object = None, **pointees: DType | None) -> Callable[[Functi
 
 
 _compiled: list[object] = []  # a dispatcher owns its machine code
+
+
+def with_subnormals(function: Callable[..., object], *arguments: object) -> None:
+    """Call a function so that NumPy's conversions keep subnormals too, on a thread where a library flushes them."""
+    switch = _switch_kernel()
+    modes = switch(True, 0)
+    try:
+        function(*arguments)
+    finally:
+        switch(False, modes)
+
+
+@functools.cache
+def _switch_kernel() -> Function:
+    @kernel()
+    def switch_modes(keeps: int, modes: int) -> int:
+        if keeps:
+            return keep_subnormals()
+        restore_modes(modes)
+        return 0
+
+    return switch_modes

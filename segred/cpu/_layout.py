@@ -1,50 +1,55 @@
-"""Brings terms of any layout to the one that kernels read, copying no more of the data than it must."""
+"""Brings terms of any layout to the one that CPU kernels read, copying no more of the data than it must."""
 
-import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from segred._dtypes import DType
-from segred._engine.records import Array, Terms
-
-
-def is_plain(data: Array) -> bool:
-    return bool(data.dtype.isnative and data.flags.aligned and not math.gcd(*data.strides) % data.itemsize)
-
-
-def has_plain_rows(data: Array) -> bool:
-    return (data.shape[-1] == 1 or not data.size or data.strides[-1] == data.itemsize) and is_plain(data)
+from segred._core.arrays import Array
+from segred._core.device import Device
+from segred._core.dtypes import FLOAT16, FLOAT32, INT64, DType, native
+from segred._core.layout import contiguous, with_readable_rows
+from segred._core.records import Terms, with_data
+from segred.cpu import _launch
+from segred.cpu._intrinsics import converts_float16
 
 
-def narrowed(array: Array, axis: int, indices: Array) -> tuple[Array, Array]:
-    if array.flags.c_contiguous or indices.size >= array.shape[axis] or not array.size:
-        return array, indices
-    merges = array[(*[0] * (axis + 1), ...)].flags.c_contiguous and axis <= 1
-    return (array, indices) if merges else _selected(array, axis, indices)
-
-
-def _selected(array: Array, axis: int, indices: Array) -> tuple[Array, Array]:
-    selects = (indices >= 0) & (indices < array.shape[axis])
-    return array[(*[slice(None)] * axis, indices * selects)], np.where(selects, np.arange(indices.size), -1)
+def handled(dtype: DType) -> DType:
+    """Return the type in which kernels on this processor read and write `dtype`."""
+    return FLOAT32 if native(dtype) == FLOAT16 and not converts_float16() else native(dtype)
 
 
 def as_columns(terms: Terms) -> Terms | None:
-    """If the terms are in Fortran order, return them where they lie, with each column as a panel."""
+    """If the terms are in Fortran order, return them where they lie, with their columns as the outer axis."""
     read_once = not terms.is_indirect  # other rows repay a copy
-    if read_once and terms.panels == terms.weight_groups == terms.row_stride == 1 and is_plain(terms.data):
-        stride = terms.data.strides[2] // terms.data.itemsize
-        return terms._replace(data=terms.data.T, panels=terms.width, width=1, panel_stride=stride)
+    if read_once and (terms.outer, terms.weight_groups, terms.row_stride) == (1, 1, 1) and terms.data.is_readable():
+        return with_data(terms._replace(outer=terms.width, width=1), terms.data.transpose())
     return None
 
 
-def copied(terms: Terms, dtype: DType) -> Terms:
-    """Return readable terms of `dtype`. Rows that no index selects, and broadcast repeats, are not copied."""
-    data, indices = terms.data, terms.indices
-    if indices is not None and terms.count < terms.data_rows:
-        data, indices = _selected(data, 1, indices)
-    distinct = data[tuple(slice(None if stride else 1) for stride in data.strides[:2])]
-    data = np.broadcast_to(distinct.astype(dtype, order="C"), data.shape)
-    panel_stride, row_stride = (stride // dtype.itemsize for stride in data.strides[:2])
-    return terms._replace(
-        data=data, indices=indices, data_rows=data.shape[1], panel_stride=panel_stride, row_stride=row_stride
-    )
+def readable(device: Device, terms: Terms, dtype: DType | None = None) -> Terms:
+    """Return terms whose data has readable rows of `dtype`."""
+    data, indices, dtype = terms.data, terms.indices, handled(terms.data.dtype) if dtype is None else dtype
+    if terms.weights is not None:
+        terms = terms._replace(weights=contiguous(device, terms.weights, handled(terms.weights.dtype)))
+    if data.dtype == dtype and data.has_readable_rows():
+        return terms
+    if indices is not None:
+        data, indices = only_selected(device, data, 1, indices)
+    return with_data(terms._replace(indices=indices), with_readable_rows(device, data, dtype))
+
+
+def only_selected(device: Device, array: Array, axis: int, indices: Array) -> tuple[Array, Array]:
+    """For an array that must be copied, return one with flat indices that select the same rows from fewer."""
+    if indices.size >= array.shape[axis] or not array.size:
+        return array, indices
+    rows = device.empty((*array.shape[:axis], indices.size, *array.shape[axis + 1 :]), native(array.dtype))
+    positions = device.empty(indices.shape, INT64)
+    _launch.numpy(device, _select, rows, positions, array, axis, indices)
+    return rows, positions
+
+
+def _select(rows: NDArray[Any], positions: NDArray[Any], array: NDArray[Any], axis: int, indices: NDArray[Any]) -> None:
+    selects = (indices >= 0) & (indices < array.shape[axis])
+    rows[...] = array[(*[slice(None)] * axis, indices * selects)]
+    positions[...] = np.where(selects, np.arange(indices.size), -1)

@@ -1,16 +1,16 @@
 """Exact sums as arrays of limbs, which can be kept and merged before they are rounded."""
 
 import functools
-import math
-
-import numpy as np
 
 from segred._codegen.binding import Function
-from segred._codegen.lanes import Lanes, Memory, Target
 from segred._codegen.limbs import Limbs, words_of
-from segred._dtypes import INT64
-from segred._engine.records import Array, Fold, Grouping, Pointer
-from segred.cpu import _threads
+from segred._codegen.vec import Memory, Target, Vec
+from segred._core.arrays import Array
+from segred._core.device import Device
+from segred._core.dtypes import INT64
+from segred._core.layout import contiguous, copy
+from segred._core.records import Fold, Grouping, Pointer
+from segred.cpu import _launch
 from segred.cpu._intrinsics import CACHE_LINE, CPU, clamp, keep_subnormals, prefetch, restore_modes, share
 from segred.cpu._jit import kernel
 
@@ -19,21 +19,20 @@ _ROWS_AHEAD = 8
 _WORK_PER_TERM = 32
 
 
-def sums(fold: Fold, values: Array, grouping: Grouping) -> Array:
-    """For (panels, rows, width) values and an int64 grouping, return (panels, segments, width * words) limbs."""
-    panels, _, width = values.shape
-    limbs = np.zeros((panels, grouping.segments, width * words_of(fold.accumulator)), INT64)
+def sums(device: Device, fold: Fold, values: Array, offsets: Array, order: Array) -> Array:
+    """For (outer, rows, width) values and an int64 grouping, return (outer, segments, width * words) limbs."""
+    (outer, _, width), grouping = values.shape, Grouping(offsets, order, offsets.size - 1)
+    limbs = device.zeros((outer, grouping.segments, width * words_of(fold.accumulator)), INT64)
     if limbs.size:
-        values = np.require(values, fold.accumulator, ["C", "A"])
-        work = panels * len(grouping.order) * width * _WORK_PER_TERM
-        _threads.spread(_adding_kernel(fold), work, values, values.shape, grouping, limbs)
+        values, work = contiguous(device, values, fold.accumulator), outer * order.size * width * _WORK_PER_TERM
+        _launch.spread(device, _adding_kernel(fold), work, values, values.shape, grouping, limbs)
     return limbs
 
 
-def rounded(fold: Fold, limbs: Array) -> Array:
-    out = np.empty((*limbs.shape[:2], limbs.shape[2] // words_of(fold.accumulator)), fold.accumulator)
+def rounded(device: Device, fold: Fold, limbs: Array) -> Array:
+    out = device.empty((*limbs.shape[:2], limbs.shape[2] // words_of(fold.accumulator)), fold.accumulator)
     if out.size:
-        _threads.spread(_rounding_kernel(fold), 4 * limbs.nbytes, limbs.copy(), out, math.prod(out.shape))
+        _launch.spread(device, _rounding_kernel(fold), 4 * limbs.nbytes, copy(device, limbs, INT64), out, out.size)
     return out
 
 
@@ -43,19 +42,19 @@ def _adding_kernel(fold: Fold) -> Function:
     item_bytes = dtype.itemsize
 
     @CPU.bind()
-    def add(target: Target, limbs: Memory, cell: Lanes, values: Memory, at: Lanes) -> None:
+    def add(target: Target, limbs: Memory, cell: Vec, values: Memory, at: Vec) -> None:
         Limbs(limbs, cell * words, dtype).add(values.load(at, dtype, 1))
 
     @CPU.bind()
-    def carry(target: Target, limbs: Memory, cell: Lanes) -> None:
+    def carry(target: Target, limbs: Memory, cell: Vec) -> None:
         Limbs(limbs, cell * words, dtype).carry()
 
     @kernel(fold, offsets=INT64, order=INT64)
     def add_rows(
         task: int, tasks: int, values: Pointer, shape: tuple[int, int, int], grouping: Grouping, limbs: Pointer
     ) -> int:
-        modes, (panels, rows, width), (offsets, order, segments) = keep_subnormals(), shape, grouping
-        for job in range(share(panels * segments, task, tasks), share(panels * segments, task + 1, tasks)):
+        modes, (outer, rows, width), (offsets, order, segments) = keep_subnormals(), shape, grouping
+        for job in range(share(outer * segments, task, tasks), share(outer * segments, task + 1, tasks)):
             first_row, stop = job // segments * rows, offsets[job % segments + 1]
             for i in range(offsets[job % segments], stop):
                 later = first_row + order[clamp(i + _ROWS_AHEAD, 0, offsets[segments] - 1)]
@@ -76,7 +75,7 @@ def _adding_kernel(fold: Fold) -> Function:
 @functools.cache
 def _rounding_kernel(fold: Fold) -> Function:
     @CPU.bind()
-    def round_one(target: Target, limbs: Memory, out: Memory, cell: Lanes) -> None:
+    def round_one(target: Target, limbs: Memory, out: Memory, cell: Vec) -> None:
         out.store(cell, Limbs(limbs, cell * words_of(fold.accumulator), fold.accumulator).rounded(fold))
 
     @kernel(fold)

@@ -6,11 +6,14 @@ import math
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from segred._dtypes import UINT8, DType
-from segred._engine.records import Array
+from segred._core.arrays import Shape, address_of
+from segred._core.dtypes import UINT8, DType
+from segred._core.tracing import Symbol, Trace
 from segred.cpu._intrinsics import CACHE_LINE
 
 _WORTH_ALIGNING = 1 << 16  # bytes
@@ -25,9 +28,14 @@ def capacity() -> int:
     return installed
 
 
-def empty(shape: tuple[int, ...], dtype: DType) -> Array:
+def allocate(trace: Trace, shape: Shape, dtype: DType, zeros: bool = False) -> Symbol:
+    """Trace the making of an ndarray."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _WORTH_ALIGNING:
-        return np.empty(shape, dtype)
+    if zeros or size < _WORTH_ALIGNING:
+        return trace.call(np.zeros if zeros else np.empty, shape, dtype)
+    return trace.call(_aligned, shape, dtype, size)
+
+
+def _aligned(shape: Shape, dtype: DType, size: int) -> NDArray[Any]:
     buffer = np.empty(size + CACHE_LINE, UINT8)
-    return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % CACHE_LINE)
+    return np.ndarray(shape, dtype, buffer, -address_of(buffer) % CACHE_LINE)

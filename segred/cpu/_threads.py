@@ -7,24 +7,8 @@ import queue
 import threading
 from collections.abc import Callable
 
-# Work is counted in bytes of memory traffic, or their worth in time.
-_WORK_PER_THREAD = 1 << 20  # less is done sooner than a thread wakes
-_MOST_WORK_PER_TASK = 1 << 28  # more would keep Ctrl-C waiting
-# More tasks leave a slow core less to finish alone, but each takes the GIL.
-_FINE_TASK, _FEWEST_TASKS, _MOST_TASKS = 1 << 23, 4, 16
 
-
-def thread_count(work: int) -> int:
-    """Return how many threads are worth using."""
-    worthwhile = work // _WORK_PER_THREAD
-    if text := os.environ.get("SEGRED_NUM_THREADS"):
-        if not text.isdecimal() or int(text) < 1:
-            raise ValueError(f"SEGRED_NUM_THREADS must be a positive integer or empty, not {text!r}")
-        return max(1, min(worthwhile, int(text)))
-    return 1 if worthwhile < 2 else min(worthwhile, _usable_cpus())
-
-
-def _usable_cpus() -> int:
+def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -54,22 +38,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def spread(kernel: Callable[..., int], work: int, *arguments: object) -> bool:
-    """Split `work` into tasks, and `run` them."""
-    threads = thread_count(work)
-    each = 1 if threads == 1 else min(max(work // threads // _FINE_TASK, _FEWEST_TASKS), _MOST_TASKS)
-    return run(kernel, max(threads * each, work // _MOST_WORK_PER_TASK), threads, *arguments)
+def run(kernel: Callable[..., int], tasks: int, threads: int, arguments: tuple[object, ...], owners: object) -> bool:
+    """Call ``kernel(task, tasks, *arguments)`` for each task, and tell whether any call returned true.
 
-
-def run(kernel: Callable[..., int], tasks: int, threads: int, *arguments: object) -> bool:
-    """Call ``kernel(task, tasks, *arguments)`` for each task, and tell whether any call returned true."""
+    The arguments may be bare addresses, of memory that `owners` keeps alive.
+    """
     if threads == 1 or tasks == 1:
         return sum([kernel(task, tasks, *arguments) for task in range(tasks)]) > 0
 
     unclaimed = iter(range(tasks))
     outcomes: queue.SimpleQueue[int | Exception] = queue.SimpleQueue()
 
-    def work() -> None:
+    def work(owners: object = owners) -> None:
         for task in unclaimed:
             try:
                 outcomes.put(kernel(task, tasks, *arguments))

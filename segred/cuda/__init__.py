@@ -1,8 +1,9 @@
 """Device arrays. The CUDA stack is imported only when one of these functions, or a device array, needs it."""
 
+import sys
 from typing import Any
 
-__all__ = ["is_available", "to_device"]
+__all__ = ["is_available", "synchronize", "to_device"]
 
 
 def is_available() -> bool:
@@ -13,9 +14,9 @@ def is_available() -> bool:
     array([3.])
     """
     try:
-        from segred.cuda._device import device_holding
+        from segred.cuda._driver import current_gpu, open_gpu
 
-        device_holding({})
+        open_gpu(current_gpu())
     except (ImportError, RuntimeError):
         return False
     return True
@@ -26,16 +27,17 @@ def to_device(array: Any) -> Any:
 
     An array that is on a device already is returned as it is.
     """
-    from segred._dtypes import native
-    from segred._operands.arrays import as_array, natively
-    from segred._operands.devices import on_host
-    from segred.cuda._arrays import exported
-    from segred.cuda._backend import CudaBackend
+    from segred._interop.numba import to_device
 
-    values = natively(as_array(array, "array"), "array")
-    if not on_host(values):
-        return array
-    with CudaBackend({}) as backend:
-        uploaded = backend.copy(values, native(values.dtype))
-        backend.wait()
-        return exported(uploaded)
+    return to_device(array)
+
+
+def synchronize() -> None:
+    """Wait for each GPU that segred has used, and raise the error of any check that ``validate="deferred"`` put off.
+
+    >>> segred.cuda.synchronize()
+    """
+    if "segred.cuda._driver" in sys.modules:
+        from segred.cuda import _deferred
+
+        _deferred.synchronize()

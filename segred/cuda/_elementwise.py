@@ -1,35 +1,108 @@
-"""Applies an elementwise rule, with a thread for each aligned vector."""
+"""Copies arrays of any layout, and applies elementwise rules with a thread for each aligned vector."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
-from segred._codegen.elementwise import MapVariant, Walk, map_toolkit, plan_map
-from segred.cuda._arrays import DeviceArray, aligned_lanes
+from segred._codegen.elementwise import MapVariant, Walk, map_arithmetic, plan_map
+from segred._codegen.vec import Memory, Target, Vec
+from segred._core.arrays import Array, Shape
+from segred._core.dtypes import UINT8, DType, component, native
+from segred._core.layout import contiguous
+from segred._core.records import Pointer
+from segred._core.tracing import common_power_of_two
 from segred.cuda._intrinsics import GPU, quotient
 from segred.cuda._jit import Kernel, kernel
+from segred.cuda._launch import Launcher
 from segred.cuda._numba import cuda
 from segred.cuda._queue import Queue
 
 _THREADS = 256
+_AXES = 6
+_PerAxis = tuple[int, int, int, int, int, int]
 
 
-def apply_rule(queue: Queue, rule: str, out: DeviceArray, operands: Sequence[DeviceArray]) -> None:
-    variant, walk = plan_map(rule, out, operands)
-    lanes = math.gcd(walk.width, aligned_lanes(out, *operands))
-    queue.cover(map_kernel(variant._replace(lanes=lanes)), out.size // lanes, walk)
+def apply(device: Launcher, rule: str, operands: Sequence[Array], shape: Shape, dtype: DType) -> Array:
+    """Apply an elementwise rule to arrays of the result's rank, whose axes of length 1 repeat."""
+    out = device.empty(shape, dtype)
+    if out.size:
+        operands = [contiguous(device, each) for each in operands]
+        variant, walk = plan_map(rule, out, operands)
+        vector_width = common_power_of_two(min(each.aligned_width(4) for each in operands), walk.width)
+        device.cover(map_kernel(variant._replace(vector_width=vector_width)), out.size // vector_width, walk)
+    return out
 
 
 @functools.cache
 def map_kernel(variant: MapVariant) -> Kernel:
-    steps, lanes = map_toolkit(GPU, variant), variant.lanes
+    steps, vector_width = map_arithmetic(GPU, variant), variant.vector_width
 
     @kernel(_THREADS, variant)
     def map_vectors(walk: Walk) -> None:
-        at = cuda.grid(1) * lanes
+        at = cuda.grid(1) * vector_width
         row = quotient(at, walk.width) if at >= walk.width else 0
         if row < walk.rows:
             x, y, z = steps.row_starts(walk, row)
             steps.compute(walk, row, x, y, z, at - row * walk.width)
 
     return map_vectors
+
+
+def assign(device: Launcher, out: Array, source: Array) -> None:
+    """Copy an array of any layout and place, converting it. `out` is contiguous, or some columns of such an array."""
+    if not source.size:
+        return
+    if out.given_strides is None and source.is_on_host:
+        device.command(Queue.upload, out, source, out.dtype)
+    elif out.given_strides is not None:
+        source = contiguous(device, source)
+        _copy(device, out, source, out.strides[-2] // out.dtype.itemsize - out.shape[-1])
+    elif source.is_readable():
+        _copy(device, out, source)
+    else:
+        plain = device.empty(source.shape, native(source.dtype))
+        _copy(device, plain.view(plain.shape, None, dtype=UINT8), _bytes_in_native_order(source))
+        _copy(device, out, plain)
+
+
+def _bytes_in_native_order(array: Array) -> Array:
+    part = component(native(array.dtype)).itemsize
+    first, step = (0, 1) if array.dtype.isnative else (part - 1, -1)
+    shape, strides = (*array.shape, array.dtype.itemsize // part, part), (*array.strides, part, step)
+    return array.view(shape, strides, first, UINT8)
+
+
+def _copy(device: Launcher, out: Array, source: Array, gap: int = 0) -> None:
+    """Leave `gap` elements after each row of a contiguous source."""
+    axes = source.merged_axes()
+    lengths, strides = zip(*(axes + [(1, 0)] * _AXES)[:_AXES], strict=True)
+    count, strides = math.prod(lengths), tuple(stride // source.dtype.itemsize for stride in strides)
+    compiled, row = copy_kernel(source.dtype, out.dtype), source.shape[-1] if source.shape else 0
+    # Axes beyond the kernel's are rare enough to walk from here.
+    beyond = ([i * stride for i in range(length)] for length, stride in reversed(axes[_AXES:]))
+    for i, steps in enumerate(itertools.product(*beyond)):
+        starts = out.view((), None, i * count * out.dtype.itemsize), source.view((), None, sum(steps))
+        device.cover(compiled, count, *starts, count, lengths, strides, row, gap)
+
+
+@functools.cache
+def copy_kernel(source_type: DType, out_type: DType) -> Kernel:
+    @GPU.bind()
+    def convert(target: Target, out: Memory, at: Vec, source: Memory, source_at: Vec) -> None:
+        out.store(at, source.load(source_at, source_type, 1).astype(out_type))
+
+    @kernel(_THREADS, (source_type, out_type))
+    def copy_strided(
+        out: Pointer, source: Pointer, count: int, lengths: _PerAxis, strides: _PerAxis, row: int, gap: int
+    ) -> None:
+        at = cuda.grid(1)
+        if at < count:
+            left, source_at = at, 0
+            for axis in range(_AXES):
+                rest = quotient(left, lengths[axis]) if left >= lengths[axis] else 0
+                source_at += (left - rest * lengths[axis]) * strides[axis]
+                left = rest
+            convert(out, at + quotient(at, row) * gap if gap else at, source, source_at)
+
+    return copy_strided

@@ -8,15 +8,17 @@ import functools
 
 from numba import int32, int64, uint8, uint32
 
-from segred._codegen.binding import LanesType
-from segred._codegen.toolkits import Variant, fold_toolkit, variant_for
-from segred._dtypes import INT32, DType
-from segred._engine.records import RUN, Array, Ending, Fold, Grouping, Terms
-from segred.cuda._climb import IN_FLIGHT, Outputs, climb_toolkit, first_run, outputs_for
+from segred._codegen.binding import VecType
+from segred._codegen.fold import Variant, fold_arithmetic, variant_for
+from segred._core.arrays import Array
+from segred._core.dtypes import INT32, DType
+from segred._core.records import RUN, Epilogue, Fold, Grouping, Terms
+from segred._core.tracing import ceil_div
 from segred.cuda._intrinsics import GPU, pointer, registers
 from segred.cuda._jit import Kernel, kernel
+from segred.cuda._launch import Launcher
+from segred.cuda._merge_partials import IN_FLIGHT, Outputs, first_run, outputs_for, partial_merger
 from segred.cuda._numba import cuda
-from segred.cuda._queue import Queue
 
 _THREADS = 256
 _STAGED_BYTES = 24 << 10
@@ -24,7 +26,7 @@ _MOST_WINDOWS = 15
 
 
 def suits(fold: Fold, terms: Terms) -> bool:
-    return terms.panels == 1 and terms.width < IN_FLIGHT and _windows(fold, terms.width) > 0
+    return terms.outer == 1 and terms.width < IN_FLIGHT and _windows(fold, int(terms.width)) > 0
 
 
 def _windows(fold: Fold, width: int) -> int:
@@ -32,13 +34,12 @@ def _windows(fold: Fold, width: int) -> int:
     return min(_STAGED_BYTES // (RUN * width * fold.accumulator.itemsize) - 1, _MOST_WINDOWS)
 
 
-def fold_narrow(queue: Queue, fold: Fold, terms: Terms, grouping: Grouping, ending: Ending, out: Array) -> None:
-    variant = variant_for(fold, terms, 1)
-    compiled = narrow_kernel(variant, terms.width, grouping.offsets.dtype, grouping.order is not None)
-    tiles = -(-(terms.count + grouping.segments) // (RUN * _windows(fold, terms.width)))
-    to = outputs_for(queue, variant, terms, grouping, ending, out)
-    queue.launch(compiled, tiles, terms, grouping, to)
-    queue.free(to.partials, to.arrivals)
+def fold_narrow(device: Launcher, fold: Fold, terms: Terms, grouping: Grouping, epilogue: Epilogue, out: Array) -> None:
+    variant, width = variant_for(fold, terms, 1), int(terms.width)
+    compiled = narrow_kernel(variant, width, grouping.offsets.dtype, grouping.order is not None)
+    tiles = ceil_div(terms.count + grouping.segments, RUN * _windows(fold, width))
+    to = outputs_for(device, variant, terms, grouping, epilogue, out)
+    device.launch(compiled, tiles, terms, grouping, to)
 
 
 def _padded(element: int) -> int:
@@ -48,10 +49,10 @@ def _padded(element: int) -> int:
 
 @functools.cache
 def narrow_kernel(variant: Variant, width: int, position: DType, permuted: bool) -> Kernel:
-    ops, tree, accumulator = fold_toolkit(GPU, variant), climb_toolkit(variant), variant.fold.accumulator
+    ops, tree, accumulator = fold_arithmetic(GPU, variant), partial_merger(variant), variant.fold.accumulator
     windows = _windows(variant.fold, width)
     marks, staged_bytes = windows + 1, _padded((windows + 1) * RUN * width) * accumulator.itemsize
-    declare_batch, padded = registers(LanesType(accumulator, 1), IN_FLIGHT), GPU.function(_padded)
+    declare_batch, padded = registers(VecType(accumulator, 1), IN_FLIGHT), GPU.function(_padded)
 
     @kernel(_THREADS, (variant, width, permuted), offsets=position, order=position, arrivals=INT32)
     def fold_narrow_rows(terms: Terms, grouping: Grouping, to: Outputs) -> None:
@@ -94,6 +95,6 @@ def narrow_kernel(variant: Variant, width: int, position: DType, permuted: bool)
                 total = ops.combine(total, ops.load_term(staged, padded(uint32(row * width + column))))
             tree.deliver(to, segment * width + column, column, segment, origin, end, start, total)
             if end - origin > RUN:
-                tree.climb(to, segment * width + column, column, segment, origin, end, start)
+                tree.merge_partials(to, segment * width + column, column, segment, origin, end, start)
 
     return fold_narrow_rows

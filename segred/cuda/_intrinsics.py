@@ -9,10 +9,10 @@ from numba import types
 from numba.core import cgutils
 
 from segred._codegen import rules
-from segred._codegen.binding import Compiler, Function, LanesType, quotient_of
-from segred._codegen.lanes import I8, I32, I64, Lanes, Memory, Target, vector_type, where
-from segred._dtypes import FLOAT32, INT32, INT64, UINT32, DType, component, is_integral, unsigned
-from segred._engine.records import Fold
+from segred._codegen.binding import Compiler, Function, VecType, quotient_of
+from segred._codegen.vec import I8, I32, I64, Memory, Target, Vec, vector_type, where
+from segred._core.dtypes import FLOAT32, INT32, INT64, UINT32, DType, component, is_integral, unsigned
+from segred._core.records import Fold
 from segred.cuda._numba import cuda, intrinsic, models, register_model
 
 WARP, WHOLE_WARP = 32, 0xFFFFFFFF
@@ -22,9 +22,9 @@ _BYTES = {I8: 1, _I16: 2, I32: 4, I64: 8, _F32: 4, _F64: 8}
 _SUFFIX = {_F32: "f32", _F64: "f64"}
 
 
-@register_model(LanesType)
-class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: LanesType) -> None:
+@register_model(VecType)
+class _VecModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: VecType) -> None:
         super().__init__(manager, kind, kind.vector)
 
 
@@ -36,8 +36,8 @@ def _ptx(builder: ir.IRBuilder, text: str, returns: Any, *operands: ir.Value, ef
 
 
 def _each(builder: ir.IRBuilder, compute: Callable[..., ir.Value], *vectors: ir.Value) -> ir.Value:
-    lanes = range(vectors[0].type.count)
-    return _gather(builder, [compute(*(builder.extract_element(each, I32(i)) for each in vectors)) for i in lanes])
+    places = range(vectors[0].type.count)
+    return _gather(builder, [compute(*(builder.extract_element(each, I32(i)) for each in vectors)) for i in places])
 
 
 def _gather(builder: ir.IRBuilder, scalars: list[ir.Value]) -> ir.Value:
@@ -84,19 +84,19 @@ class _Gpu(Target):
         pointer = self.builder.bitcast(address, moved.as_pointer())
         self.builder.store(self.builder.bitcast(value, moved), pointer, align=alignment)
 
-    def from_teammate(self, lanes: Lanes, distance: int, team: int) -> Lanes:
+    def shuffle_xor(self, vector_width: Vec, distance: int, subwarp: int) -> Vec:
         lane = _ptx(self.builder, "mov.u32 $0, %laneid;", I32)
-        mask = self.builder.shl(I32((1 << team) - 1), self.builder.and_(lane, I32(WARP - team)))
-        return _shuffle("bfly", mask, lanes, I32(distance))
+        mask = self.builder.shl(I32((1 << subwarp) - 1), self.builder.and_(lane, I32(WARP - subwarp)))
+        return _shuffle("bfly", mask, vector_width, I32(distance))
 
 
-def _shuffle(mode: str, mask: ir.Value, value: Lanes, lane: ir.Value) -> Lanes:
+def _shuffle(mode: str, mask: ir.Value, value: Vec, lane: ir.Value) -> Vec:
     builder, signature = value.target.builder, ir.FunctionType(I32, [I32] * 4)
     instruction = cgutils.get_or_insert_function(builder.module, signature, f"llvm.nvvm.shfl.sync.{mode}.i32")
     small = value.dtype.itemsize < 4
     words = value.astype(UINT32) if small else value.view(UINT32)
     words = _each(builder, lambda word: builder.call(instruction, [mask, word, lane, I32(WARP - 1)]), words.value)
-    moved = Lanes(value.target, words, UINT32)
+    moved = Vec(value.target, words, UINT32)
     return moved.astype(value.dtype) if small else moved.view(value.dtype)
 
 
@@ -119,18 +119,18 @@ def registers(kind: types.Type, count: int) -> Function:
 
     @GPU.bind(types.CPointer(kind))
     def declare(target: Target) -> ir.Value:
-        element = kind.vector if isinstance(kind, LanesType) else ir.IntType(kind.bitwidth)
+        element = kind.vector if isinstance(kind, VecType) else ir.IntType(kind.bitwidth)
         cells = cgutils.alloca_once(target.builder, ir.ArrayType(element, count))
         return target.builder.gep(cells, [I32(0), I32(0)])
 
     return declare
 
 
-def shuffler(kind: LanesType) -> Function:
+def shuffler(kind: VecType) -> Function:
     """Return `cuda.shfl_sync` for one value of any type."""
 
     @GPU.bind(kind)
-    def shuffle(target: Target, mask: Lanes, value: Lanes, lane: Lanes) -> Lanes:
+    def shuffle(target: Target, mask: Vec, value: Vec, lane: Vec) -> Vec:
         return _shuffle("idx", mask.astype(INT32).first, value, lane.astype(INT32).first)
 
     return shuffle
@@ -140,12 +140,12 @@ def _global_address(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.ptrtoint(builder.addrspacecast(address, I8.as_pointer(1)), I64)
 
 
-def fresh_loader(dtype: DType, lanes: int) -> Function:
+def fresh_loader(dtype: DType, vector_width: int) -> Function:
     """Return a load of what another block has stored. It bypasses L1, which may hold an older copy."""
 
-    @GPU.bind(LanesType(dtype, lanes))
-    def load_fresh(target: Target, memory: Memory, at: Lanes) -> Lanes:
-        builder, size = target.builder, dtype.itemsize * lanes
+    @GPU.bind(VecType(dtype, vector_width))
+    def load_fresh(target: Target, memory: Memory, at: Vec) -> Vec:
+        builder, size = target.builder, dtype.itemsize * vector_width
         address, count = _global_address(builder, memory.address(at, dtype)), min(-(-size // 4), 4)
         operands = f".v{count}.b32 {{{', '.join(f'${i}' for i in range(count))}}}" if count > 1 else f".u{8 * size} $0"
         signature = ir.FunctionType(ir.LiteralStructType([I32] * count) if count > 1 else I32, [I64])
@@ -155,45 +155,53 @@ def fresh_loader(dtype: DType, lanes: int) -> Function:
             loaded = builder.asm(signature, text, "=r," * count + "l,~{memory}", [address], True)
             words += [builder.extract_value(loaded, i) for i in range(count)] if count > 1 else [loaded]
         bits = _gather(builder, words) if size >= 4 else builder.trunc(words[0], ir.IntType(8 * size))
-        return Lanes(target, builder.bitcast(bits, vector_type(dtype, lanes)), dtype)
+        return Vec(target, builder.bitcast(bits, vector_type(dtype, vector_width)), dtype)
 
     return load_fresh
 
 
-def _integer_atomic(operation: str, address: ir.Value, value: Lanes) -> ir.Value:
+def _integer_atomic(operation: str, address: ir.Value, value: Vec) -> ir.Value:
     builder, operand = value.target.builder, value.first
     return builder.atomic_rmw(operation, builder.bitcast(address, operand.type.as_pointer()), operand, "monotonic")
 
 
 @GPU.bind(types.int32)
-def count_up(target: Target, counters: Memory, at: Lanes) -> ir.Value:
+def count_up(target: Target, counters: Memory, at: Vec) -> ir.Value:
     """Add 1 to an int32 atomically, and return its old value."""
     return _integer_atomic("add", counters.address(at, INT32), target.constant(1, INT32, 1))
 
 
 @GPU.bind()
-def add_to(target: Target, cells: Memory, at: Lanes, amount: Lanes) -> None:
+def add_to(target: Target, cells: Memory, at: Vec, amount: Vec) -> None:
     _integer_atomic("add", cells.address(at, INT64), amount)
 
 
 @GPU.bind()
-def raise_to(target: Target, cells: Memory, at: Lanes, value: Lanes) -> None:
+def raise_to(target: Target, cells: Memory, at: Vec, value: Vec) -> None:
     _integer_atomic("max", cells.address(at, INT64), value)
 
 
-def atomic_combine(fold: Fold, totals: Memory, at: Lanes, term: Lanes, vectorised: bool) -> None:
-    """Combine lanes of 4 bytes or more into memory, atomically and in no fixed order."""
+@GPU.bind()
+def report_fault(target: Target, flag: Memory) -> None:
+    """Set the flag of a check, unless there is none."""
+    address = target.scalar(target.builder.ptrtoint(flag.pointer, I64), INT64)
+    with target.when(address.differs(0)):
+        flag.store(address.like(0), address.like(1))
+
+
+def atomic_combine(fold: Fold, totals: Memory, at: Vec, term: Vec, vectorised: bool) -> None:
+    """Combine elements of 4 bytes or more into memory, atomically and in no fixed order."""
     builder = term.target.builder
     if fold.combine == "add" and term.dtype.kind == "c":
         at, term = at * 2, term.view(component(term.dtype))
 
     def one_by_one() -> None:
-        for i, lane in enumerate(term.split()):
-            _atomic_combine_one(fold, totals.address(at + i, term.dtype), lane)
+        for i, element in enumerate(term.split()):
+            _atomic_combine_one(fold, totals.address(at + i, term.dtype), element)
 
     if not (vectorised and fold.combine == "add" and term.dtype == FLOAT32 and len(term) in (2, 4)):
         return one_by_one()
-    risky = functools.reduce(Lanes.__or__, map(_needs_subnormals, term.split()))
+    risky = functools.reduce(Vec.__or__, map(_needs_subnormals, term.split()))
     with builder.if_else(risky.first) as (some, none):
         with some:
             one_by_one()
@@ -201,20 +209,20 @@ def atomic_combine(fold: Fold, totals: Memory, at: Lanes, term: Lanes, vectorise
             _float_atomic_add(totals.address(at, FLOAT32), term)
 
 
-def _needs_subnormals(term: Lanes) -> Lanes:
+def _needs_subnormals(term: Vec) -> Vec:
     """A float32 atomic add flushes subnormals. With a term this large, no flushed value could have mattered."""
     return abs(term) < 2.0**-100
 
 
-def _float_atomic_add(address: ir.Value, term: Lanes) -> None:
-    builder, values = term.target.builder, [lane.first for lane in term.split()]
+def _float_atomic_add(address: ir.Value, term: Vec) -> None:
+    builder, values = term.target.builder, [element.first for element in term.split()]
     operands = ", ".join(f"${i + 1}" for i in range(len(values)))
     shape, operands = (f".v{len(values)}", f"{{{operands}}}") if len(values) > 1 else ("", operands)
     text = f"red.global.add{shape}.{_SUFFIX[values[0].type]} [$0], {operands};"
     _ptx(builder, text, None, _global_address(builder, address), *values, effects=True)
 
 
-def _atomic_combine_one(fold: Fold, address: ir.Value, term: Lanes) -> None:
+def _atomic_combine_one(fold: Fold, address: ir.Value, term: Vec) -> None:
     builder = term.target.builder
     if fold.combine == "multiply":
         _compare_and_swap(fold, address, term)
@@ -239,7 +247,7 @@ def _atomic_combine_one(fold: Fold, address: ir.Value, term: Lanes) -> None:
         _float_atomic_add(address, term)
 
 
-def _compare_and_swap(fold: Fold, address: ir.Value, term: Lanes) -> None:
+def _compare_and_swap(fold: Fold, address: ir.Value, term: Vec) -> None:
     target, builder, word = term.target, term.target.builder, ir.IntType(8 * term.dtype.itemsize)
     cell = builder.bitcast(address, word.as_pointer())
     guess, before = builder.load(cell), builder.block

@@ -5,9 +5,9 @@ from typing import Any
 
 from segred._codegen.binding import Function, name_variant, parameter_types
 from segred._codegen.cache import KernelCache
-from segred._dtypes import DType
-from segred.cuda._device import Device
-from segred.cuda._numba import CompiledKernel, cuda, numba_cuda
+from segred._core.dtypes import DType
+from segred.cuda._driver import Gpu
+from segred.cuda._numba import CompiledKernel, cuda, models, numba_cuda
 
 
 def _rebuilt(context: Any, payload: dict[str, Any]) -> Any:
@@ -17,25 +17,26 @@ def _rebuilt(context: Any, payload: dict[str, Any]) -> Any:
 class Kernel:
     def __init__(self, function: Function, threads: int, parameters: tuple[Any, ...]) -> None:
         self.function, self.threads, self.parameters = function, threads, parameters
-        self._loaded: dict[Device, Any] = {}
+        self._loaded: dict[Gpu, Any] = {}
 
-    def handle(self, device: Device) -> Any:
-        """Return the kernel's handle on `device`, which is the current one."""
-        if device not in self._loaded:
+    def handle(self, gpu: Gpu) -> Any:
+        if gpu not in self._loaded:
             dispatcher = cuda.jit(launch_bounds=self.threads, lto=False)(self.function)
             # A simulator's kernels carry what hardware's do not, and it has a name of its own.
-            target = device.toolchain, device.name, numba_cuda.__version__
+            target = gpu.toolchain, gpu.name, numba_cuda.__version__
             dispatcher._cache = KernelCache(self.function, target, CompiledKernel._reduce_states, _rebuilt)
-            library = dispatcher.compile(self.parameters).library
-            self._loaded.setdefault(device, (library, library.get_cufunc().handle))
-        return self._loaded[device][1]
+            with gpu.current():
+                library = dispatcher.compile(self.parameters).library
+                self._loaded.setdefault(gpu, (library, library.get_cufunc().handle))
+        return self._loaded[gpu][1]
 
 
 def kernel(threads: int, variant: object = None, **pointees: DType | None) -> Callable[[Function], Kernel]:
     """Declare a kernel that runs in blocks of `threads`."""
 
     def decorate(function: Function) -> Kernel:
-        name_variant(function, (variant, pointees))
+        compiling = kernel.__code__, Kernel.handle.__code__, parameter_types  # bare code brings none of its globals
+        name_variant(function, (variant, pointees, threads, compiling), models.cuda_data_manager._handlers)
         return Kernel(function, threads, parameter_types(function, pointees))
 
     return decorate

@@ -25,7 +25,7 @@ if not hasattr(np, "row_stack"):
 import numba_cuda
 from cuda.bindings import driver, nvjitlink
 from numba import cuda
-from numba.cuda.cudadrv import nvrtc, nvvm
+from numba.cuda.cudadrv import dummyarray, nvrtc, nvvm
 from numba.cuda.cudadrv.devicearray import DeviceNDArray
 from numba.cuda.cudadrv.driver import MemoryPointer
 from numba.cuda.cudadrv.driver import Stream as NumbaStream
@@ -39,6 +39,7 @@ __all__ = [
     "NumbaStream",
     "cuda",
     "driver",
+    "dummyarray",
     "intrinsic",
     "models",
     "numba_cuda",

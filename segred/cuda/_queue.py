@@ -1,188 +1,200 @@
-"""One call's queue of work on a device: its stream, memory and launches, straight through the CUDA driver."""
+"""What a plan calls as it runs on a GPU: its stream, memory and waits, straight through the CUDA driver.
+
+Streams are ordered by events, so that the host waits only where it needs a value.
+"""
 
 import array
-import contextlib
-import functools
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+import ctypes
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from segred._dtypes import DType
-from segred._engine.backend import HOST_IN_CAPTURE
-from segred._engine.records import Allocator, Shape, c_strides
-from segred.cuda import _streams
-from segred.cuda._arrays import DEFAULT_STREAM, DeviceArray
-from segred.cuda._device import checked, device_holding, device_number
-from segred.cuda._jit import Kernel
-from segred.cuda._numba import MemoryPointer, cuda, driver
+from segred._core.arrays import Shape, address_of
+from segred._core.dtypes import DType
+from segred.cuda._driver import Gpu, checked, gpu_holding, open_gpu
+from segred.cuda._numba import driver
+
+MOST_PARAMETERS = 64
+HOST_IN_CAPTURE = "a CUDA graph cannot hold an operand that is on the host; move the ids and weights to the GPU"
+_MAILBOX_WORDS = 32  # the flag of the checks, and the stats of the ids, offsets and order along each axis of a matrix
+_UNTIMED = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
 
 
 class Queue:
-    """Runs on the first array's stream, after the others' pending work and before any that follows."""
+    """One call's work on a stream. Afterwards it serves another call, on any thread."""
 
-    def __init__(self, arrays: Mapping[str, DeviceArray], allocator: Allocator | None = None) -> None:
-        self.device = device_holding(arrays)
-        streams = [each.stream for each in arrays.values()]
-        self.stream = streams[0] if streams else DEFAULT_STREAM
-        self._other_streams = {stream.handle for stream in streams} - {self.stream.handle}
-        self._operands = [each.address for each in arrays.values()]
-        self._allocator = allocator
-        self._scratch: list[DeviceArray] = []
-        self._lasting: list[DeviceArray] = []  # beyond any scope
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.stream = gpu, 0
+        # A launch takes the address of each parameter.
+        self.parameters = array.array("q", bytes(8 * MOST_PARAMETERS))
+        first = self.parameters.buffer_info()[0]
+        self._addresses = array.array("Q", range(first, first + 8 * MOST_PARAMETERS, 8))
+        self.parameter_addresses = self._addresses.buffer_info()[0]
+        self._scratch: list[int] = []
+        self._other_streams: Sequence[int] = ()
+        self._mailbox: Any = None
+        self._checked: Any = None  # an event
 
-    def __enter__(self) -> Self:
-        checked(driver.cuCtxPushCurrent(self.device.context.handle))
-        try:
-            if self._other_streams and _streams.is_capturing(self.stream.handle):
-                # A graph cannot wait for work outside it.
-                self._other_streams = set(filter(_streams.is_capturing, self._other_streams))
-            for other in self._other_streams:
-                _streams.order(other, self.stream.handle)
-            for address in self._operands:
-                _streams.await_published(address, self.stream.handle)
-        except BaseException:
-            driver.cuCtxPopCurrent()
-            raise
-        return self
+    def __enter__(self) -> None:
+        checked(driver.cuCtxPushCurrent(self.gpu.context.handle))
 
     def __exit__(self, *exception: object) -> None:
         try:
-            self.free(*self._scratch, *self._lasting)
+            while self._scratch:
+                driver.cuMemFreeAsync(self._scratch.pop(), self.stream)
             for other in self._other_streams:
-                _streams.order(self.stream.handle, other)
+                _order(self.stream, other)
         finally:
+            self._other_streams = ()
             driver.cuCtxPopCurrent()
+        self.gpu.idle_queues.append(self)
 
-    def publish(self, array: DeviceArray) -> None:
-        """Make every later queue that reads this array wait for the work that this stream holds now."""
-        _streams.publish(array.address, array.owner, self.stream.handle, self.device)
+    def join(self, *streams: int) -> None:
+        """Run after the work that other streams hold now, and before any that follows there."""
+        others = set(streams) - {self.stream}
+        # A graph cannot wait for work outside it.
+        self._other_streams = list(filter(is_capturing, others) if is_capturing(self.stream) else others)
+        for other in self._other_streams:
+            _order(other, self.stream)
 
-    def empty(self, shape: Shape, dtype: DType, keep: bool = False) -> DeviceArray:
-        """Allocate an array, which lasts until the queue is left, unless it is to be kept."""
-        lent: DeviceArray | None = self._allocator(shape, dtype, keep) if self._allocator else None
-        # An allocator's owner takes its results before the call ends, so what it declined to lend can be scratch.
-        result = self._allocate(shape, dtype, keep and not self._allocator) if lent is None else lent
-        if not keep or (self._allocator and lent is None):
-            (self._lasting if keep else self._scratch).append(result)
-        return result
+    def allocate(self, size: int) -> Any:
+        """Return a pointer to memory from the stream's pool."""
+        reply = driver.cuMemAllocAsync(size, self.stream)
+        if reply[0] and reply[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            self.gpu.context.memory_manager.deallocations.clear()  # Numba frees its own arrays late
+            reply = driver.cuMemAllocAsync(size, self.stream)
+            if reply[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                raise self.no_room(size)
+        return checked(reply)
 
-    def _allocate(self, shape: Shape, dtype: DType, keep: bool) -> DeviceArray:
-        size, address, owner = math.prod(shape) * dtype.itemsize, 0, None
-        if size and keep and self.stream.numba is None:
-            # Another library's stream may be gone by the time that the memory is freed.
-            owner = self._allocate_unpooled(size)
-            address = int(owner.device_pointer)
-        elif size:
-            status, pointer = driver.cuMemAllocAsync(size, self.stream.handle)
-            if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-                self.device.context.memory_manager.deallocations.clear()  # Numba frees its own arrays late
-                status, pointer = driver.cuMemAllocAsync(size, self.stream.handle)
-            if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-                raise self._no_room(size)
-            address = int(checked((status, pointer)))
-            if keep:
-                release = functools.partial(self.device.release, address, self.stream)
-                owner = MemoryPointer(self.device.context, pointer, size, finalizer=release)
-        return DeviceArray(address, shape, c_strides(shape, dtype), dtype, owner, self.stream)
+    def no_room(self, size: int) -> MemoryError:
+        return MemoryError(f"GPU {self.gpu.number} has no room for an array of {size:,} bytes")
 
-    def free(self, *arrays: DeviceArray) -> None:
-        """Give scratch back early, for later steps of the call to use."""
-        for each in arrays:
-            self._scratch = [other for other in self._scratch if other is not each]
-            if each.address and each.owner is None:  # an owner frees its memory when nothing refers to it
-                driver.cuMemFreeAsync(each.address, self.stream.handle)
+    def scratch(self, size: int) -> int:
+        """Return the address of memory that lasts until the call's work is done."""
+        self._scratch.append(address := int(self.allocate(size)))
+        return address
 
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
-        """Free the scratch that is allocated within."""
-        earlier = len(self._scratch)
-        yield
-        self.free(*self._scratch[earlier:])
+    def fill(self, address: int, byte: int, size: int) -> None:
+        checked(driver.cuMemsetD8Async(address, byte, size, self.stream))
 
-    def _allocate_unpooled(self, size: int) -> Any:
-        try:
-            return self.device.context.memalloc(size)
-        except cuda.cudadrv.driver.CudaAPIError as error:
-            if error.code == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-                raise self._no_room(size) from None
-            raise
+    def upload(self, address: int, values: NDArray[Any], dtype: DType) -> None:
+        if is_capturing(self.stream):
+            raise ValueError(HOST_IN_CAPTURE)
+        with np.errstate(all="ignore"):
+            values = values.astype(dtype, order="C", copy=False)
+        if gpu_holding(address_of(values)) is not None:
+            values = values.copy()  # pinned memory would be read after the call returns, and may change by then
+        checked(driver.cuMemcpyHtoDAsync(address, address_of(values), values.nbytes, self.stream))
 
-    def _no_room(self, size: int) -> MemoryError:
-        return MemoryError(f"GPU {self.device.number} has no room for an array of {size:,} bytes")
-
-    def zeros(self, shape: Shape, dtype: DType, keep: bool = False) -> DeviceArray:
-        result = self.empty(shape, dtype, keep)
-        if result.address:
-            checked(driver.cuMemsetD8Async(result.address, 0, result.nbytes, self.stream.handle))
-        return result
-
-    def integer(self, value: int, dtype: DType) -> DeviceArray:
-        """Return an array of one integer. Unlike an upload, this can be captured in a CUDA graph."""
-        result = self.zeros((1,), dtype)
-        for place, byte in enumerate(np.array(value, dtype).tobytes().rstrip(b"\0")):
-            checked(driver.cuMemsetD8Async(result.address + place, byte, 1, self.stream.handle))
-        return result
-
-    def upload(self, values: NDArray[Any], keep: bool = False) -> DeviceArray:
-        """Copy a contiguous host array."""
-        result = self.empty(values.shape, values.dtype, keep)
+    def download(self, address: int, shape: Shape, dtype: DType) -> NDArray[Any]:
+        values = np.empty(shape, dtype)
         if values.size:
-            if _streams.is_capturing(self.stream.handle):
-                raise ValueError(HOST_IN_CAPTURE)
-            if device_number(values.ctypes.data) is not None:
-                values = values.copy()  # pinned memory would be read after the call returns, and may change by then
-            checked(driver.cuMemcpyHtoDAsync(result.address, values.ctypes.data, values.nbytes, self.stream.handle))
-        return result
-
-    def download(self, source: DeviceArray, into: NDArray[Any]) -> NDArray[Any]:
-        """Copy a contiguous device array, and wait."""
-        if source.size:
             self._require_no_capture()
-            checked(driver.cuMemcpyDtoHAsync(into.ctypes.data, source.address, source.nbytes, self.stream.handle))
+            checked(driver.cuMemcpyDtoHAsync(address_of(values), address, values.nbytes, self.stream))
             self.wait()
-        return into
-
-    def read(self, words: DeviceArray) -> list[int]:
-        """Wait for a few int64s."""
-        self._require_no_capture()  # before a first mailbox is allocated
-        values: list[int] = self.download(words, self.device.mailbox())[: words.size].tolist()
         return values
 
-    def _require_no_capture(self) -> None:
-        if _streams.is_capturing(self.stream.handle):
-            raise ValueError(
-                "this call must wait for the GPU, which it cannot do while a CUDA graph is being captured. Pass "
-                "validate=False, and num_segments (for bincount, length) as an int; unique_segment_sum, "
-                "Segments.from_offsets and to_numpy always wait"
-            )
+    def read(self, address: int, count: int) -> list[int]:
+        """Wait for a few int64s. They reach pinned memory with no staging."""
+        self._prepare_to_wait()
+        checked(driver.cuMemcpyDtoHAsync(ctypes.addressof(self._mailbox) + 8, address, 8 * count, self.stream))
+        self.wait()
+        return self._mailbox[1 : 1 + count]
 
     def wait(self) -> None:
-        checked(driver.cuStreamSynchronize(self.stream.handle))
+        checked(driver.cuStreamSynchronize(self.stream))
 
-    def launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
-        if not blocks:
-            return
-        words = array.array("Q", _flattened(arguments))
-        first = words.buffer_info()[0]
-        addresses = array.array("Q", range(first, first + 8 * len(words), 8))
-        function, shape = kernel.handle(self.device), (blocks, 1, 1, kernel.threads, 1, 1)
-        checked(driver.cuLaunchKernel(function, *shape, 0, self.stream.handle, addresses.buffer_info()[0], 0))
+    def begin_checks(self) -> int:
+        """Return the address of a flag that a kernel sets for a fault."""
+        self._prepare_to_wait()
+        self._mailbox[0] = 0
+        return ctypes.addressof(self._mailbox)
 
-    def cover(self, kernel: Kernel, threads: int, *arguments: Any) -> None:
-        """Launch at least `threads` threads."""
-        self.launch(kernel, -(-threads // kernel.threads), *arguments)
+    def end_checks(self) -> None:
+        checked(driver.cuEventRecord(self._checked, self.stream))
+
+    def saw_fault(self) -> int:
+        """Wait for the kernels that check, and not for those that were queued behind them."""
+        checked(driver.cuEventSynchronize(self._checked))
+        return self._mailbox[0]
+
+    def _prepare_to_wait(self) -> None:
+        self._require_no_capture()
+        if self._mailbox is None:
+            self._checked = checked(driver.cuEventCreate(_UNTIMED))
+            self._mailbox = self.gpu.mapped_words(_MAILBOX_WORDS)
+
+    def _require_no_capture(self) -> None:
+        if is_capturing(self.stream):
+            raise ValueError(
+                "this call must wait for the GPU, which it cannot do while a CUDA graph is being captured. Pass "
+                'validate=False or validate="deferred", and num_segments (for bincount, length) as an int; '
+                "unique_segment_sum, Segments.from_offsets and to_numpy always wait"
+            )
 
 
-def _flattened(arguments: Iterable[Any]) -> list[int]:
-    words = []
-    for argument in arguments:
-        if isinstance(argument, DeviceArray):
-            words.append(argument.address)
-        elif isinstance(argument, tuple):
-            words += _flattened(argument)
-        else:
-            words.append((argument or 0) & (2**64 - 1))
-    return words
+def queue_on(gpu: Gpu, stream: int) -> Queue:
+    if gpu.poll_faults:
+        gpu.poll_faults(stream)
+    try:
+        queue: Queue = gpu.idle_queues.pop()
+    except IndexError:
+        queue = Queue(gpu)
+    queue.stream = stream
+    return queue
+
+
+def is_capturing(stream: int) -> bool:
+    """The default stream never is."""
+    return bool(stream and checked(driver.cuStreamIsCapturing(stream)))
+
+
+def _recorded_event(stream: int) -> Any:
+    event = checked(driver.cuEventCreate(_UNTIMED))
+    checked(driver.cuEventRecord(event, stream))
+    return event
+
+
+def _order(earlier: int, later: int) -> None:
+    """Make one stream wait for what another has queued so far."""
+    event = _recorded_event(earlier)
+    try:
+        checked(driver.cuStreamWaitEvent(later, event, 0))
+    finally:
+        driver.cuEventDestroy(event)
+
+
+class _Making(NamedTuple):
+    stream: int
+    done: Any  # an event
+
+
+# By address: arrays of PyTorch or CuPy that a `Segments` or a matrix keeps. Those libraries' arrays name no stream.
+published: dict[int, _Making] = {}
+
+
+def publish(address: int, owner: Any, stream: int, number: int) -> None:
+    """Note the work that a stream holds now, which later readers of an array must wait for."""
+    if address and address not in published:
+        with (gpu := open_gpu(number)).current():
+            published[address] = _Making(stream, _recorded_event(stream))
+        weakref.finalize(owner, _withdraw, address, gpu).atexit = False
+
+
+def _withdraw(address: int, gpu: Gpu) -> None:
+    if (making := published.pop(address, None)) and gpu.is_open():
+        driver.cuEventDestroy(making.done)
+
+
+def await_published(address: int, stream: int) -> bool:
+    """Tell whether the array was made on another stream."""
+    making = published.get(address)
+    if making is None or making.stream == stream:
+        return False
+    if not is_capturing(stream):  # a graph cannot wait for work outside it, which must have ended by now
+        checked(driver.cuStreamWaitEvent(stream, making.done, 0))
+    return True

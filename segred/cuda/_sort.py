@@ -5,19 +5,18 @@ every block sorts its stretch a tile at a time in shared memory, so that it writ
 """
 
 import functools
-import itertools
 from typing import NamedTuple
 
 from numba import from_dtype, int32, int64, uint16, uint32, uint64
 
-from segred._dtypes import INT64, DType, position_type, unsigned
-from segred._engine.records import Ids, Pointer
-from segred.cuda._arrays import DeviceArray
-from segred.cuda._intrinsics import GPU, WARP, WHOLE_WARP, count_up, pointer, registers
+from segred._core.arrays import Array
+from segred._core.dtypes import DType, position_type, unsigned
+from segred._core.records import Ids, Pointer, kernel_rule
+from segred._core.tracing import ceil_div, maximum
+from segred.cuda._intrinsics import GPU, WARP, WHOLE_WARP, count_up, pointer, registers, report_fault
 from segred.cuda._jit import Kernel, kernel
+from segred.cuda._launch import Launcher
 from segred.cuda._numba import cuda
-from segred.cuda._queue import Queue
-from segred.cuda._survey import FAULT
 
 _DIGIT_BITS = 9
 _DIGITS = 1 << _DIGIT_BITS
@@ -36,35 +35,28 @@ class _Pass(NamedTuple):
     table: Pointer  # (blocks + 1, _DIGITS): each block's counts, later its places; and last the totals
 
 
-def sort(
-    queue: Queue, ids: Ids, report: DeviceArray, payload: DeviceArray | None, keep: bool
-) -> tuple[Ids, DeviceArray]:
+def sort(device: Launcher, ids: Ids, payload: Array | None) -> tuple[Ids, Array]:
     """Return the sorted ids, those out of range as `ids.bound`; and the payload, or else positions, in that order."""
     key_type, position = position_type(ids.bound), position_type(ids.count)
     payload_type = position if payload is None else payload.dtype
     types = key_type, unsigned(payload_type), position
     tile = _THREADS * _ids_per_thread(*types[:2])
-    stretch = tile * max(1, -(-ids.count // (tile * _MOST_BLOCKS)))
-    blocks = -(-ids.count // stretch)
-    table = queue.empty((blocks + 1, _DIGITS), position)
+    stretch = tile * maximum(ceil_div(ids.count, tile * _MOST_BLOCKS), 1)
+    blocks = ceil_div(ids.count, stretch)
+    table, check = device.empty((blocks + 1, _DIGITS), position), device.claim(kernel_rule(ids))
 
-    bits = max(1, ids.bound.bit_length())
-    passes = -(-bits // _DIGIT_BITS)
-    digit_bits = -(-bits // passes)
-    # Passes alternate between two pairs of buffers, and the last writes to the first pair.
-    buffers = [
-        (queue.empty((ids.count,), key_type), queue.empty((ids.count,), payload_type, keep and not pair))
-        for pair in range(min(passes, 2))
-    ]
+    bits = (ids.bound | 1).bit_length()
+    passes = int(ceil_div(bits, _DIGIT_BITS))
+    digit_bits = ceil_div(bits, passes)
+    # Passes alternate between two pairs of buffers.
+    buffers = [(device.empty((ids.count,), key_type), device.empty((ids.count,), payload_type)) for _ in range(2)]
     for done in range(passes):
         step = _Pass(done * digit_bits, (1 << digit_bits) - 1, stretch, blocks, table)
-        keys, moved = buffers[(passes - 1 - done) % 2]
-        queue.launch(count_kernel(ids.values.dtype, position), blocks, ids, step, report, done == 0)
-        queue.launch(scan_kernel(position), step.mask // WARP + 1, step)
-        placing = place_kernel(ids.values.dtype, *types)
-        queue.launch(placing, blocks, ids, step, payload, payload is None, keys, moved)
+        keys, moved = buffers[done % 2]
+        device.launch(count_kernel(ids.values.dtype, position), blocks, ids, step, None if done else check)
+        device.launch(scan_kernel(position), step.mask // WARP + 1, step)
+        device.launch(place_kernel(ids.values.dtype, *types), blocks, ids, step, payload, payload is None, keys, moved)
         ids, payload = ids._replace(values=keys), moved
-    queue.free(table, *itertools.chain(*buffers[1:]))
     return ids._replace(ascending=True), moved
 
 
@@ -81,8 +73,8 @@ def _key(value: int, bound: int) -> int:
 def count_kernel(id_type: DType, position: DType) -> Kernel:
     declare_values = registers(from_dtype(id_type), _COUNTED_AT_ONCE)
 
-    @kernel(_THREADS, values=id_type, table=position, report=INT64)
-    def count_digits(ids: Ids, step: _Pass, report: Pointer, checks: int) -> None:
+    @kernel(_THREADS, values=id_type, table=position)
+    def count_digits(ids: Ids, step: _Pass, flag: Pointer) -> None:
         counts, values = pointer(cuda.shared.array(_DIGITS, int32)), declare_values()
         thread, block = cuda.threadIdx.x, cuda.blockIdx.x
         counts[thread] = counts[thread + _THREADS] = 0
@@ -96,8 +88,8 @@ def count_kernel(id_type: DType, position: DType) -> Kernel:
                 if first + k * _THREADS < stop:
                     count_up(counts, _key(values[k], ids.bound) >> step.shift & step.mask)
             first += _COUNTED_AT_ONCE * _THREADS
-        if faulty and checks:
-            report[FAULT] = 1
+        if faulty:
+            report_fault(flag)
         cuda.syncthreads()
         for digit in (int64(thread), thread + _THREADS):
             step.table[block * _DIGITS + digit] = counts[digit]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from segred._dtypes import component, is_integral, native, unsigned
-from segred._operands.arrays import to_numpy
+from segred._core.dtypes import component, is_integral, native, unsigned
+from segred._runtime.dispatch import to_numpy
 
 _BLOCK = 1 << 16  # elements
 

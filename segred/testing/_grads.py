@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from segred._api.trees import leaves, map_leaves
-from segred._api.vjp import vjp
-from segred._dispatch import placed_like
-from segred._dtypes import FLOAT64, is_bfloat16, is_integral
-from segred._operands.arguments import as_count
-from segred._operands.arrays import as_array, exported, to_numpy
+from segred._core.dtypes import FLOAT64, is_bfloat16, is_integral
+from segred._interop.vjp import leaves, map_leaves, vjp
+from segred._runtime.arguments import as_count
+from segred._runtime.dispatch import placed_like, to_numpy
+from segred._runtime.operands import as_operand, wrap
 
 _DIRECTIONS = 2
 
@@ -84,7 +83,7 @@ def _floats(tree: Any) -> Any:
 
 
 def _precision(array: Any) -> float:
-    dtype = as_array(array, "an output").dtype
+    dtype = as_operand(array, "an output").dtype
     return 0 if is_integral(dtype) else 2.0**-7 if is_bfloat16(dtype) else float(np.finfo(dtype).eps)
 
 
@@ -98,11 +97,11 @@ def _flat(tree: Any) -> Any:
 
 
 def _random(rng: np.random.Generator, like: Any) -> Any:
-    array = as_array(like, "an output")
+    array = as_operand(like, "an output")
     real, imag = rng.uniform(-1, 1, (2, *array.shape))
     return real + 1j * imag if array.dtype.kind == "c" else real
 
 
 def _like(values: Any, like: Any) -> Any:
-    array = as_array(like, "an output")
-    return exported(placed_like(np.asarray(values).astype(array.dtype), array))
+    array = as_operand(like, "an output")
+    return placed_like(wrap(np.asarray(values).astype(array.dtype)), array).raw

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from segred._api.matrices import Matrix
-from segred._dtypes import is_integral, native
-from segred._operands.arguments import as_count
-from segred._operands.arrays import as_array, exported, to_numpy
+from segred._core.dtypes import is_integral, native
+from segred._ops.sparse.matrices import Matrix
+from segred._runtime.arguments import as_count
+from segred._runtime.dispatch import to_numpy
+from segred._runtime.operands import as_operand
 from segred.testing._fingerprint import canonical_bits
 
 
@@ -46,7 +47,7 @@ def check_deterministic(f: Callable[..., Any], *args: Any, repeats: int = 5) -> 
 
 def _arrays_in(value: Any, name: str = "result") -> dict[str, NDArray[Any]]:
     if (parts := _parts_of(value)) is None:
-        return {name: to_numpy(exported(as_array(value, name)))}
+        return {name: to_numpy(as_operand(value, name).raw)}
     return {key: array for suffix, part in parts.items() for key, array in _arrays_in(part, name + suffix).items()}
 
 

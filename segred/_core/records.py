@@ -1,0 +1,187 @@
+"""What kernels take. Every reduction is a grouping and then a fold:
+
+    out[o, s] = finish(fold(weights[o, i] * data[o, indices[i]] for i in order[offsets[s]:offsets[s + 1]]))
+
+The records go to kernels as they are, each array arriving as a pointer to its first element.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+from segred._core.arrays import Array
+from segred._core.dtypes import DType, component, is_integral, native
+
+Pointer: TypeAlias = Any  # an Array or None in a planner, and its address in a kernel
+
+
+# Terms are folded left to right in runs of this length, and so are the runs' results. It fixes every result's bits.
+RUN = 256
+
+# What a finished fold is divided by.
+UNSCALED, BY_COUNT, BY_ROOT = range(3)
+
+# How a sum is rounded: at each step, or exactly and once. A narrower type is reached by way of an odd value.
+STEPWISE, TO_NEAREST, TO_ODD = range(3)
+
+
+class Fold(NamedTuple):
+    """The arithmetic of a fold."""
+
+    combine: str  # add, multiply, min or max
+    data: DType
+    accumulator: DType
+    out: DType
+    exact: int = STEPWISE
+
+    @property
+    def total_bytes(self) -> int:
+        """The size of one column's running total."""
+        return self.accumulator.itemsize * (4 if self.exact else 1)
+
+    @property
+    def has_exact_identity(self) -> bool:
+        """Whether a total may meet the identity again. Multiplying by 1 + 0j changes infinities and signed zeros."""
+        return self.combine != "multiply" or self.accumulator.kind != "c"
+
+
+class Epilogue(NamedTuple):
+    """What turns a segment's fold into its result."""
+
+    scaling: int = UNSCALED
+    fill: int = 0  # the bits of an empty segment's min or max
+    needs_fallback: Pointer = None  # a byte that an exact fold sets if any result needs the fallback
+
+
+class Terms(NamedTuple):
+    """The values to fold: `outer` times `count` rows of `width` adjacent elements."""
+
+    data: Pointer
+    indices: Pointer  # the row of data behind each term; without them, term i is row i
+    weights: Pointer  # contiguous (outer or 1, count, weight_groups), of the accumulator's type
+    outer: int  # the axes before the segment axis, merged
+    count: int  # type: ignore[assignment]
+    width: int  # the axes after it, merged
+    data_rows: int
+    outer_stride: int  # in elements, as is the next
+    row_stride: int
+    weight_outer_stride: int
+    weight_groups: int  # a row has this many weights, each for an equal share of its columns
+    row_shift: int = 0  # without indices, 2 ** row_shift consecutive terms share a row
+
+    @property
+    def is_indirect(self) -> bool:
+        return self.indices is not None or self.row_shift > 0
+
+
+def terms_of(data: Array, indices: Array | None, count: int, weights: Array | None = None) -> Terms:
+    """Describe (outer, rows, width) data, with weights of shape (outer or 1, count, groups)."""
+    outer, rows, width = data.shape
+    outer_stride, row_stride, _ = data.strides
+    size = data.dtype.itemsize
+    weight_outer, _, groups = (1, count, 1) if weights is None else weights.shape
+    weight_outer_stride = count * groups if weight_outer > 1 else 0
+    strides = outer_stride // size, row_stride // size, weight_outer_stride
+    return Terms(data, indices, weights, outer, count, width, rows, *strides, groups)
+
+
+class Ids(NamedTuple):
+    """Flat int32 or int64 ids, with the rule that they should obey."""
+
+    values: Pointer
+    count: int  # type: ignore[assignment]
+    bound: int  # each is less than this
+    may_drop: int  # whether they may be negative
+    ascending: int  # whether they should be sorted
+    may_exceed: int = False  # whether they may reach the bound, and are then dropped
+    spans: int = False  # whether they run from 0 to bound - 1, as offsets do
+
+
+class Grouping(NamedTuple):
+    """Segment s holds the terms ``order[offsets[s]:offsets[s + 1]]``. The offsets never decrease."""
+
+    offsets: Pointer
+    order: Pointer  # None if the terms are in order already
+    segments: int
+
+
+class IdStats(NamedTuple):
+    """What one look at all of some `Ids` found."""
+
+    first: int  # 0 if there are none
+    largest: int  # -1 if none is positive or zero
+    ascending: bool
+    first_fault: int  # the first position that breaks their rule, or -1
+
+
+def segment_count(by: Ids | Grouping) -> int:
+    return by.bound if isinstance(by, Ids) else by.segments
+
+
+def with_data(terms: Terms, data: Array) -> Terms:
+    outer_stride, row_stride, _ = (stride // data.dtype.itemsize for stride in data.strides)
+    return terms._replace(data=data, data_rows=data.shape[1], outer_stride=outer_stride, row_stride=row_stride)
+
+
+def grouping_rules(grouping: Grouping, count: int) -> list[Ids]:
+    """Return what a grouping of `count` terms must obey for kernels to stay within their arrays."""
+    offsets = Ids(grouping.offsets, grouping.segments + 1, count + 1, may_drop=False, ascending=True)
+    return [offsets] if grouping.order is None else [offsets, Ids(grouping.order, count, count, False, False)]
+
+
+# What the sampling kernel writes for each sample of each crop.
+CROPS = "crops"  # out: its value in each channel
+TAPS = "taps"  # ids: the pixels that it reads, or -1; out: their weights, if it is bilinear
+BOX_TERMS = "box terms"  # ids: its box; out: its share of that box's gradient
+
+
+class Crops(NamedTuple):
+    """Grids of samples in a batch of images, and the arrays that the sampling kernel reads and writes for them."""
+
+    boxes: Pointer  # contiguous (count, 4) float32
+    box_indices: Pointer
+    count: int  # type: ignore[assignment]
+    crop_height: int
+    crop_width: int
+    batch: int
+    height: int
+    width: int
+    depth: int
+    out: Pointer = None  # float32
+    ids: Pointer = None
+    fill: int = 0  # the bits of a sample outside the image
+    pixels: Pointer = None  # aligned and native, as are the grads
+    image_stride: int = 0  # in elements, as are the next
+    row_stride: int = 0
+    pixel_stride: int = 0
+    channel_stride: int = 1
+    grads: Pointer = None  # (samples, depth)
+    grad_stride: int = 0
+    # Contiguous (count, 4) float32. With one or both, each sample stands for its derivative as the boxes move that way.
+    first_direction: Pointer = None
+    second_direction: Pointer = None
+
+    @property
+    def samples(self) -> int:
+        return self.count * self.crop_height * self.crop_width
+
+
+def kernel_rule(ids: Ids) -> Ids:
+    """Return what the kernels that group or scatter hold ids to. If those are unsorted, a negative one is no fault."""
+    return Ids(ids.values, ids.count, ids.bound, ids.may_drop if ids.ascending else True, ids.ascending)
+
+
+def index_rule(terms: Terms) -> Ids:
+    """Return what a gather holds its indices to."""
+    return Ids(terms.indices, terms.count, terms.data_rows, may_drop=False, ascending=False)
+
+
+def rounding(exact: bool, accumulator: DType, out: DType) -> int:
+    """Return `Fold.exact` for a sum that will be converted to `out`. Integers need no rounding."""
+    if not exact or is_integral(accumulator):
+        return STEPWISE
+    return TO_ODD if component(out).itemsize < component(accumulator).itemsize else TO_NEAREST
+
+
+def summing(data: DType, accumulator: DType, exact: bool = False, out: DType | None = None) -> Fold:
+    """Return a sum whose result stays in the accumulator's type, even if that will be converted to `out`."""
+    once = rounding(exact, accumulator, accumulator if out is None else out)
+    return Fold("add", native(data), accumulator, accumulator, once)

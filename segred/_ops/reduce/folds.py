@@ -1,0 +1,200 @@
+"""Each reduction as folds: its types, its empty segments and its divisor."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from segred._core.arrays import Array, Shape
+from segred._core.device import Device
+from segred._core.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    UINT64,
+    DType,
+    arithmetic_type,
+    finite_range,
+    is_integral,
+    native,
+    widened,
+)
+from segred._core.layout import contiguous, reshaped
+from segred._core.records import (
+    BY_COUNT,
+    BY_ROOT,
+    UNSCALED,
+    Epilogue,
+    Fold,
+    Grouping,
+    Ids,
+    Terms,
+    rounding,
+    summing,
+    terms_of,
+)
+from segred._runtime.arguments import fill_bits
+
+_COMBINE = {"sum": "add", "mean": "add", "sqrt_n": "add", "prod": "multiply", "min": "min", "max": "max"}
+
+
+_SCALING = {"mean": BY_COUNT, "sqrt_n": BY_ROOT}
+
+
+DATA, WEIGHTS, ONES = "data", "weights", "ones"
+COUNTING = Fold("add", INT64, INT64, INT64)
+
+
+class Reduction(NamedTuple):
+    fold: Fold
+    epilogue: Epilogue
+    exact: bool
+
+
+@functools.cache
+def default_result(operation: str, dtype: DType, is_sorted: bool) -> tuple[DType, int]:
+    """Return the result's type, and the bits of an empty segment's min or max."""
+    if operation in ("min", "max"):
+        require_order(operation, dtype)
+        return dtype, fill_bits(0 if is_sorted else finite_range(dtype)[operation == "min"], dtype, "fill_value")
+    if not is_integral(dtype) or (operation == "mean" and is_sorted and dtype != BOOL):
+        return dtype, 0
+    if operation == "sqrt_n" or (operation == "mean" and not is_sorted):
+        return float_type(dtype), 0
+    return UINT64 if dtype == UINT64 else INT64, 0
+
+
+def float_type(dtype: DType) -> DType:
+    """Return the type of a result with a fraction. Bools count as int64."""
+    if not is_integral(dtype):
+        return dtype
+    return FLOAT32 if dtype.itemsize <= 2 and dtype != BOOL else FLOAT64
+
+
+def require_order(operation: str, dtype: DType) -> None:
+    if dtype.kind == "c":
+        raise TypeError(f"data of dtype {dtype} has no {operation}, since complex numbers have no order")
+
+
+def sum_type(dtype: DType) -> DType:
+    return default_result("sum", native(dtype), False)[0]
+
+
+def reduction_for(operation: str, data: DType, out: DType, fill: int, exact: bool = False) -> Reduction:
+    epilogue = Epilogue(_SCALING.get(operation, UNSCALED), fill)
+    if operation in ("min", "max"):
+        accumulator = widened(data)
+    else:
+        accumulator = INT64 if is_integral(data) and epilogue.scaling != UNSCALED else arithmetic_type(data, out)
+    once = rounding(exact, accumulator, out if epilogue.scaling == UNSCALED else accumulator)
+    return Reduction(Fold(_COMBINE[operation], data, accumulator, out, once), epilogue, exact)
+
+
+class Layout(NamedTuple):
+    """The terms as the caller gave them. Their shape is ``before + along + after``, and `along` is that of the ids."""
+
+    data: Array | None  # None for ones
+    indices: Array | None
+    weights: Array | None  # lined up with the terms' first axes
+    before: Shape
+    along: Shape
+    after: Shape
+
+
+def _is_one_fold(reduction: Reduction, weighted: bool) -> bool:
+    """The others are quotients of two folds: weighted means, and those of integers."""
+    fold, epilogue, _ = reduction
+    return epilogue.scaling == UNSCALED or not (weighted or is_integral(fold.accumulator))
+
+
+def scratch_per_result(reduction: Reduction, weighted: bool) -> int:
+    """Return the most bytes of totals, estimates and divisors that stand behind one element of the result."""
+    accumulator = reduction.fold.accumulator
+    if not _is_one_fold(reduction, weighted):
+        return (2 + is_integral(accumulator)) * accumulator.itemsize
+    return 0 if accumulator == reduction.fold.out else accumulator.itemsize
+
+
+def terms_for(device: Device, layout: Layout, accumulator: DType) -> Terms:
+    data, indices, count = layout.data, layout.indices, math.prod(layout.along)
+    if data is None:
+        return ones(device, count, accumulator)
+    outer, width = math.prod(layout.before), math.prod(layout.after)
+    if indices is None:
+        data = reshaped(device, data, (outer, count, width))
+    else:
+        data, indices = device.gather.as_table(device, data, len(layout.before), indices, outer, width)
+    return terms_of(data, indices, count, _weights(device, layout, accumulator))
+
+
+def reduce(device: Device, reduction: Reduction, layout: Layout, by: Ids | Grouping) -> Array:
+    """Return the (outer, segments, width) results."""
+    if _is_one_fold(reduction, layout.weights is not None):
+        terms = terms_for(device, layout, reduction.fold.accumulator)
+        return device.fold.reduce(device, reduction.fold, terms, by, reduction.epilogue)
+    by, sums, count = for_several_folds(device, by), [], math.prod(layout.along)
+    weights: Callable[[DType], Any] = functools.cache(functools.partial(_weights, device, layout))
+    data = terms_for(device, layout._replace(weights=None), reduction.fold.accumulator)
+    for fold, kind, weight_type in addends(reduction, layout.weights is not None):
+        factors = None if weight_type is None else weights(weight_type)
+        if kind == DATA:
+            terms = terms_of(data.data, data.indices, count, factors)
+        else:
+            terms = ones(device, count, INT64) if kind == ONES else terms_of(weights(fold.data), None, count, factors)
+        sums.append(device.fold.reduce(device, fold, terms, by, Epilogue()))
+    return quotient(device, reduction, sums)
+
+
+def for_several_folds(device: Device, by: Ids | Grouping) -> Ids | Grouping:
+    return device.group.by_id(device, by) if isinstance(by, Ids) and device.is_ordered else by
+
+
+class Addend(NamedTuple):
+    """One of the sums that a reduction is made of. Its result stays in the accumulator's type."""
+
+    fold: Fold
+    terms: str  # DATA, WEIGHTS or ONES
+    weights: DType | None  # the type in which the weights multiply the terms, if they do
+
+
+def addends(reduction: Reduction, weighted: bool) -> list[Addend]:
+    """Return the totals; and for a mean or a sqrt_n the divisors, and for integers perhaps estimates."""
+    (fold, epilogue, exact), accumulator = reduction, reduction.fold.accumulator
+    if epilogue.scaling == UNSCALED:
+        return [Addend(fold._replace(out=accumulator), DATA, accumulator if weighted else None)]
+    sums = [Addend(summing(fold.data, accumulator, exact), DATA, accumulator if weighted else None)]
+    needs_estimates = is_integral(accumulator) and (weighted or fold.data.itemsize == 8)
+    if weighted:
+        dtype = FLOAT64 if needs_estimates and not is_integral(fold.out) else accumulator
+        sums.append(Addend(summing(dtype, dtype, exact), WEIGHTS, dtype if epilogue.scaling == BY_ROOT else None))
+    else:
+        sums.append(Addend(COUNTING, ONES, None))
+    return sums + [Addend(summing(fold.data, FLOAT64, exact), DATA, FLOAT64 if weighted else None)] * needs_estimates
+
+
+def quotient(device: Device, reduction: Reduction, sums: Sequence[Array]) -> Array:
+    """Divide the results of the `addends`."""
+    totals, divisors, *estimates = sums
+    shape = *totals.shape[:2], divisors.shape[2], totals.shape[2] // divisors.shape[2]
+    operands = (
+        totals.reshape(shape),
+        divisors.reshape((*divisors.shape, 1)),
+        *(each.reshape(shape) for each in estimates),
+    )
+    rule = "sqrt_n" if reduction.epilogue.scaling == BY_ROOT else "mean"
+    return device.elementwise.apply(device, rule, operands, shape, reduction.fold.out)
+
+
+def ones(device: Device, count: int, dtype: DType) -> Terms:
+    return terms_of(device.integer(1, dtype).view((1, count, 1), (0, 0, 0)), None, count)
+
+
+def _weights(device: Device, layout: Layout, dtype: DType) -> Array | None:
+    if layout.weights is None:
+        return None
+    axis, shape = len(layout.before), layout.weights.shape
+    outer = shape[:axis] if math.prod(shape[:axis]) == 1 else layout.before
+    groups = shape[axis + len(layout.along) :]
+    weights = contiguous(device, layout.weights, dtype, outer + layout.along + groups)
+    return weights.reshape((math.prod(outer), math.prod(layout.along), math.prod(groups)))

@@ -1,0 +1,321 @@
+"""Reduce, gather and row dot, with their gradient rules. They are each other's transposes, as the derivatives of
+
+    the sum over i of weights[i] * x[rows[i]] * y[by[i]]
+
+In each, `axis` is where the terms' axes stand, and weights line up with the terms' first axes.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import cast
+
+from segred._core.arrays import Array, Shape
+from segred._core.device import Device, require_room
+from segred._core.dtypes import BOOL, DType, arithmetic_type, native, position_type, widened
+from segred._core.layout import contiguous, flat_integers
+from segred._core.records import Grouping, Terms, rounding
+from segred._ops.pointwise import Map, fitted, mapped, then
+from segred._ops.reduce.folds import Layout, Reduction, reduce, reduction_for, scratch_per_result, terms_for
+from segred._runtime.adapters import Operand, Spec, array_of
+from segred._runtime.autodiff import pullback
+from segred._runtime.dispatch import apply
+from segred._runtime.ids import AnyIds, DeviceIds, GroupedIds, Segmented, checked_ids, count_of_segments
+from segred._runtime.primitive import Chain, Primitive
+
+
+class Reduce(Segmented, stored_as="reduce"):
+    """Reduce the terms ``weights * data[rows]`` over the segments of `by`."""
+
+    operation: str
+    data: Operand | None  # None for ones
+    dtype: DType
+    weights: Operand | None = None
+    rows: AnyIds | None = None
+    fill: int = 0  # the bits of an empty segment's min or max
+
+    sizes, operands = ("fill",), ("data", "weights")
+
+    @property
+    def around(self) -> tuple[Shape, Shape]:
+        return ((), ()) if self.data is None else _around(self.data, self.axis, self.rows, self.by)
+
+    @property
+    def reduction(self) -> Reduction:
+        data = arithmetic_type(self.dtype, self.dtype) if self.data is None else native(self.data.dtype)
+        return reduction_for(self.operation, data, self.dtype, self.fill, self.is_exact)
+
+    def specs(self) -> list[Spec]:
+        before, after = self.around
+        return [Spec((*before, self.by.known_bound, *after), self.dtype)]
+
+    def plan(self, device: Device) -> list[Array]:
+        # No kernel checks unsorted ids for negative ones. Looking first also shows whether they are sorted after all.
+        rule, (before, after), reduction = self.by.rule, self.around, self.reduction
+        looks_first = bool(rule.validate) and not (rule.may_drop or rule.ascending)
+        by, *rows = checked_ids(device, self.by, *filter(None, [self.rows]), looks_first=looks_first)
+        shape = *before, by.bound, *after
+        size = math.prod(shape)
+        scratch = size * scratch_per_result(reduction, self.weights is not None) + 8 * by.bound if size else 0
+        require_room(device, count_of_segments(by), shape, self.dtype, scratch)
+        if not size:
+            return [device.empty(shape, self.dtype)]
+
+        layout = Layout(array_of(self.data), None, array_of(self.weights), before, self.by.shape, after)
+        form = by.for_fold(None if rows else math.prod(after) * reduction.fold.total_bytes)
+        if (
+            rows
+            and isinstance(form, Grouping)
+            and isinstance(self.by, GroupedIds)
+            and self.by.sorted_rows
+            and form.order
+        ):
+            # The kept sort has the indices in order. The weights may have changed since.
+            indices = flat_integers(device, self.by.sorted_rows.array)
+            layout = layout._replace(indices=indices, weights=self._weights_in(device, form.order))
+            form = form._replace(order=None)
+        elif rows:
+            layout = layout._replace(indices=rows[0].flat().values)
+        return [reduce(device, reduction, layout, form).reshape(shape)]
+
+    def _weights_in(self, device: Device, order: Array) -> Array:
+        weights = cast(Operand, self.weights).array
+        layout = Layout(weights, order, None, weights.shape[: self.axis], self.by.shape, weights.shape[self.axis + 1 :])
+        dtype = native(weights.dtype)
+        return device.gather.rows(device, terms_for(device, layout, dtype), dtype).reshape(weights.shape)
+
+    def needs_result(self) -> bool:
+        return self.operation in ("min", "max")
+
+    def needs_operand(self, operand: str) -> bool:
+        return self.operation not in (("sum", "mean", "sqrt_n") if operand == "data" else ("sum",))
+
+    def derivative(self, operand: str, result: Operand) -> Chain:
+        if self.operation == "sum":
+            return self.as_step(operand)
+        data = cast(Operand, self.data)
+        wide = arithmetic_type(data.dtype, self.dtype)
+        total = self.replace(operation="sum", dtype=wide, fill=0)
+        if self.operation == "prod":
+            factors = apply(ExclusiveProduct(_widened_to(wide, data), by=self.by, axis=self.axis))
+            return total.replace(weights=factors, dtype=self.dtype).as_step("data")
+        if self.operation in ("min", "max"):
+            # The terms that equal the result share it equally.
+            is_result = mapped("equal", data, self._per_term(result), BOOL)
+            ties = apply(total.replace(data=is_result, dtype=position_type(self.by.size)))
+            winners = Map("keep", Spec.of(data), is_result, data.shape, native(data.dtype))
+            return then([(winners, "x"), *total.as_step("data")], "divide", ties, self.dtype)
+
+        weights, divisor = self._divisor(total)
+        if operand == "weights":
+            # A weight adds its term to the total, and takes from the result by way of the divisor.
+            mean = apply(self.replace(dtype=wide))
+            share = (
+                self._per_term(mean)
+                if self.operation == "mean"
+                else self._per_term(mapped("divide", mean, divisor), weights)
+            )
+            terms = _widened_to(wide, data) if self.rows is None else _gathered(self, data, None, self.rows, wide)
+            total = total.replace(data=mapped("subtract", terms, share, wide), rows=None)
+        return then(total.as_step(operand), "divide", divisor, self.dtype)
+
+    def _divisor(self, total: Reduce) -> tuple[Operand | None, Operand]:
+        """Return the weights in full, if there are any, and what a mean or a sqrt_n divides by."""
+        by_root, plain = self.operation == "sqrt_n", total.replace(rows=None, weights=None)
+        if self.weights is None:
+            counts = apply(plain.replace(data=None, axis=0, dtype=position_type(self.by.size)))
+            counts = counts.reshape((1,) * self.axis + counts.shape)
+            return None, mapped("root", mapped("copy", counts, dtype=total.dtype)) if by_root else counts
+        (before, _), rank = self.around, self.axis + len(self.by.shape)
+        weights = mapped(
+            "copy", self.weights, dtype=total.dtype, shape=before + self.by.shape + self.weights.shape[rank:]
+        )
+        divisor = apply(plain.replace(data=weights, weights=weights if by_root else None))
+        return weights, mapped("root", divisor) if by_root else divisor
+
+    def _per_term(self, results: Operand, weights: Operand | None = None) -> Operand:
+        """Give each term its segment's value."""
+        return _gathered(self, results, weights, self.by, native(results.dtype))
+
+    def transpose(self, operand: str, cotangent: Operand) -> Operand:
+        data = cast(Operand, self.data)
+        if self.operation != "sum":  # JAX may ask this of a mean
+            return cast(Operand, pullback(self, cotangent, operand, cotangent))
+        if operand == "weights":
+            return _dots(self, data, self.rows, cotangent, self.by)
+        return _sent(self, cotangent, self.weights, self.by, self.rows, data)
+
+
+class Gather(Primitive, stored_as="gather"):
+    """Return the terms ``weights * data[rows]``. Its setting is for the gradient."""
+
+    data: Operand
+    weights: Operand | None
+    rows: AnyIds
+    axis: int
+    dtype: DType
+
+    operands, can_batch = ("data", "weights"), True
+
+    def specs(self) -> list[Spec]:
+        before, after = _around(self.data, self.axis, self.rows, self.rows)
+        return [Spec(before + self.rows.shape + after, self.dtype)]
+
+    def batched(self, size: int) -> Gather:
+        return self.replace(axis=self.axis + 1)
+
+    def plan(self, device: Device) -> list[Array]:
+        (spec,), accumulator = self.specs(), arithmetic_type(self.data.dtype, self.dtype)
+        require_room(device, f"gathered values of shape {spec.shape}", spec.shape, self.dtype)
+        (rows,) = checked_ids(device, self.rows)
+        if not spec.size:
+            return [device.empty(spec.shape, self.dtype)]
+        terms = _terms(device, self.data, self.weights, self.axis, rows, self.rows, accumulator)
+        return [device.gather.rows(device, terms, self.dtype).reshape(spec.shape)]
+
+    def transpose(self, operand: str, cotangent: Operand) -> Operand:
+        if operand == "weights":
+            return _dots(self, cotangent, None, self.data, self.rows)
+        return _sent(self, cotangent, self.weights, None, self.rows, self.data)
+
+
+class RowDot(Primitive, stored_as="row dot"):
+    """Sum ``left[left_rows] * right[right_rows]`` over all axes but the first `rank`, in the accumulation type."""
+
+    left: Operand
+    right: Operand
+    left_rows: AnyIds | None
+    right_rows: AnyIds
+    axis: int
+    rank: int
+    destined: DType  # the type that the result will be converted to, which an exact one must allow for
+
+    operands, can_batch = ("left", "right"), True
+
+    def specs(self) -> list[Spec]:
+        before, after = _around(self.right, self.axis, self.right_rows, self.right_rows)
+        shape = (before + self.right_rows.shape + after)[: self.rank]
+        return [Spec(shape, arithmetic_type(self.left.dtype, self.right.dtype))]
+
+    def batched(self, size: int) -> RowDot:
+        return self.replace(axis=self.axis + 1, rank=self.rank + 1)
+
+    def plan(self, device: Device) -> list[Array]:
+        (spec,), along = self.specs(), self.right_rows
+        right_rows, *left_rows = checked_ids(device, along, *filter(None, [self.left_rows]))
+        if not (spec.size and self.left.size and self.right.size):
+            return [device.zeros(spec.shape, spec.dtype)]
+        left = _terms(device, self.left, None, self.axis, left_rows[0] if left_rows else None, along, spec.dtype)
+        right = _terms(device, self.right, None, self.axis, right_rows, along, spec.dtype)
+        groups = math.prod(spec.shape[self.axis + len(along.shape) :])
+        exact = rounding(self.is_exact, spec.dtype, self.destined)
+        return [device.gather.row_dots(device, left, right, groups, spec.dtype, exact).reshape(spec.shape)]
+
+    def transpose(self, operand: str, cotangent: Operand) -> Operand:
+        if operand == "left":
+            return _sent(self, self.right, cotangent, self.right_rows, self.left_rows, self.left)
+        return _sent(self, self.left, cotangent, self.left_rows, self.right_rows, self.right)
+
+
+class ExclusiveProduct(Segmented, stored_as="exclusive product"):
+    """Give each term the product of the others in its segment; or with `tangents`, that product's derivative."""
+
+    data: Operand
+    tangents: Operand | None = None
+
+    operands = "data", "tangents"
+
+    def is_per_term(self) -> bool:
+        return True
+
+    def specs(self) -> list[Spec]:
+        return [Spec(self.data.shape, widened(native(self.data.dtype)))]
+
+    def plan(self, device: Device) -> list[Array]:
+        (spec,), (before, after) = self.specs(), _around(self.data, self.axis, None, self.by)
+        if not spec.size:
+            return [device.empty(spec.shape, spec.dtype)]
+        shape = math.prod(before), self.by.size, math.prod(after)
+        values, tangents = (
+            each and contiguous(device, each.array, spec.dtype).reshape(shape) for each in (self.data, self.tangents)
+        )
+        grouping = DeviceIds(device, self.by).grouping()
+        return [device.scan.exclusive_product(device, values, tangents, grouping).reshape(spec.shape)]
+
+    def needs_operand(self, operand: str) -> bool:
+        return operand == "data"
+
+    def derivative(self, operand: str, result: Operand) -> Chain:
+        if operand == "tangents":
+            return self.as_step(operand)
+        if self.tangents is not None:
+            raise NotImplementedError("the derivatives of a segment product are available up to the second")
+        return [(self.replace(tangents=Spec.of(self.data)), "tangents")]
+
+    def transpose(self, operand: str, cotangent: Operand) -> Operand:
+        return fitted(apply(self.replace(tangents=cotangent)), cast(Operand, self.tangents))  # a Hessian is symmetric
+
+
+def _around(data: Operand, axis: int, rows: AnyIds | None, along: AnyIds) -> tuple[Shape, Shape]:
+    """Return the axes before and after those of the terms."""
+    return data.shape[:axis], data.shape[axis + (len(along.shape) if rows is None else 1) :]
+
+
+def _terms(
+    device: Device,
+    data: Operand,
+    weights: Operand | None,
+    axis: int,
+    rows: DeviceIds | None,
+    along: AnyIds,
+    accumulator: DType,
+) -> Terms:
+    before, after = _around(data, axis, rows.ids if rows else None, along)
+    layout = Layout(data.array, rows.flat().values if rows else None, array_of(weights), before, along.shape, after)
+    return terms_for(device, layout, accumulator)
+
+
+def _widened_to(dtype: DType, data: Operand) -> Operand:
+    """Return data that a step which computes in its operand's accumulation type will compute on in `dtype`."""
+    return data if widened(native(data.dtype)) == dtype else mapped("copy", data, dtype=dtype)
+
+
+def _gathered(
+    call: Reduce | Gather | RowDot, data: Operand, weights: Operand | None, rows: AnyIds, dtype: DType
+) -> Operand:
+    return apply(Gather(data, weights, rows, call.axis, dtype, deterministic=call.deterministic))
+
+
+def _sent(
+    call: Reduce | Gather | RowDot,
+    data: Operand,
+    weights: Operand | None,
+    rows: AnyIds | None,
+    to: AnyIds | None,
+    like: Operand,
+) -> Operand:
+    """Send ``weights * data[rows]`` to the rows of `like` that `to` names, or without that to its terms in turn."""
+    dtype = native(like.dtype)
+    if to is None:
+        return _gathered(call, data, weights, cast(AnyIds, rows), dtype)
+    return apply(Reduce("sum", data, dtype, weights, rows, by=to, axis=call.axis, deterministic=call.deterministic))
+
+
+def _dots(
+    call: Reduce | Gather, left: Operand, left_rows: AnyIds | None, right: Operand, right_rows: AnyIds
+) -> Operand:
+    weights = Spec.of(call.weights)
+    dots = RowDot(
+        left,
+        right,
+        left_rows,
+        right_rows,
+        call.axis,
+        len(weights.shape),
+        weights.dtype,
+        deterministic=call.deterministic,
+    )
+    if call.is_exact and (spec := dots.specs()[0]).shape != weights.shape:
+        # A shared weight's products must meet in one sum, so no row is summed by itself.
+        dots = dots.replace(rank=len(right.shape) - 1 + len(right_rows.shape), destined=spec.dtype)
+    return fitted(apply(dots), weights, call.is_exact)

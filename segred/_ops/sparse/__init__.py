@@ -1,0 +1,1 @@
+"""Sparse matrices, and their products with dense ones."""

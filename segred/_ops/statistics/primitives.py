@@ -1,0 +1,320 @@
+"""The statistics as steps between terms and their segments, with their gradient rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, cast
+
+from segred._core.arrays import Array, Shape
+from segred._core.device import Device, require_room
+from segred._core.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT64,
+    INT64,
+    DType,
+    component,
+    is_integral,
+    native,
+    position_type,
+    widened,
+)
+from segred._core.layout import contiguous
+from segred._core.records import BY_COUNT, Epilogue, Fold, terms_of
+from segred._ops.pointwise import Map, mapped, then
+from segred._ops.reduce.folds import COUNTING, for_several_folds, ones
+from segred._ops.reduce.primitives import Gather, Reduce
+from segred._runtime.adapters import Operand, Spec
+from segred._runtime.autodiff import pullback
+from segred._runtime.dispatch import apply
+from segred._runtime.ids import DeviceIds, Segmented, checked_ids, count_of_segments
+from segred._runtime.primitive import Chain, LinearStep
+
+# Gradients need these two, which are linear in the terms and their own transposes.
+TOTAL = "total"  # of each term's segment
+SLOPE = "slope"  # of var or std at each term: (x - mean) / ((n - ddof) * spread), or 0 if n <= ddof
+_VECTOR_WIDTH = 4
+# The most arrays of the accumulation type that are scratch at once. A variance's float64 squares count double.
+_SCRATCH, _VARIANCE_SCRATCH = (3, 4), (4, 10)  # with a row for each term, and for each segment
+
+
+class Statistic(Segmented, stored_as="statistic"):
+    operation: str
+    data: Operand
+    dtype: DType
+    ddof: int = 0
+    spreads: Operand | None = None  # for a `SLOPE`: each segment's std. Without them it is var's, whose spread is 1/2
+
+    operands = "data", "spreads"
+
+    def is_per_term(self) -> bool:
+        return self.operation in ("softmax", "log_softmax", SLOPE, TOTAL)
+
+    def specs(self) -> list[Spec]:
+        shape = self.data.shape
+        if not self.is_per_term():
+            shape = *shape[: self.axis], self.by.known_bound, *shape[self.axis + len(self.by.shape) :]
+        return [Spec(shape, self.dtype)]
+
+    def plan(self, device: Device) -> list[Array]:
+        compute = _OPERATIONS[self.operation]
+        return _planned(
+            device, self, self.data, compute, _VARIANCE_SCRATCH if compute is _variance_family else _SCRATCH
+        )
+
+    def needs_result(self) -> bool:
+        # A result that was rounded to a half type is worked out again.
+        return self.operation in ("softmax", "log_softmax", "std") and self.dtype == widened(self.dtype)
+
+    def needs_operand(self, operand: str) -> bool:
+        if self.operation in (SLOPE, TOTAL):
+            return operand == "spreads"
+        return not (self.is_per_term() and self.needs_result())
+
+    def derivative(self, operand: str, result: Operand) -> Chain:
+        if operand == "spreads":
+            return self._spreads_chain(cast(Operand, self.spreads))
+        if self.operation in (SLOPE, TOTAL):
+            return self.as_step(operand)
+        data, wide = Spec.of(self.data), widened(native(self.data.dtype))
+        if self.operation == "logsumexp":
+            shares = apply(self.replace(operation="softmax", dtype=wide))
+            return [_weighed(data, shares), self._summed(Spec.of(shares), self.dtype)]
+        if self.operation != "var" and not self.needs_result():
+            result = apply(self.replace(dtype=widened(self.dtype)))
+        if self.operation in ("var", "std"):
+            return self._variance_chain(result)
+
+        shared: dict[str, Any] = {"by": self.by, "axis": self.axis, "deterministic": self.deterministic}
+        if self.operation == "log_softmax":
+            return [(Center(data, mapped("exp", result), self.dtype, transposed=False, masks=True, **shared), "x")]
+        # The Jacobian is symmetric. Written this way round, it is reverse mode that takes the fewer passes.
+        centered = Center(Spec(data.shape, wide), result, self.dtype, transposed=True, masks=False, **shared)
+        return [_weighed(data, result), (centered, "x")]
+
+    def _variance_chain(self, result: Operand) -> Chain:
+        data, wide = Spec.of(self.data), widened(native(self.data.dtype))
+        # The slopes of std are near 1 however large or small the data, unlike the two factors that they are made of.
+        slopes = apply(self.replace(operation=SLOPE, dtype=wide, spreads=result if self.operation == "std" else None))
+        # A slope of 0 passes no gradient, even the infinity or NaN that a segment with no spread may be sent.
+        shares = mapped("conjugate", slopes) if wide.kind == "c" else slopes
+        steps = [_weighed(data, shares), self._summed(Spec.of(shares), wide)]
+        return steps if self.dtype == wide else then(steps, "copy", None, self.dtype)
+
+    def _spreads_chain(self, given: Operand) -> Chain:
+        """A slope falls by the share by which its spread grows."""
+        spreads, wide = Spec.of(given), widened(native(self.data.dtype))
+        # Too few rows have the spread NaN whatever they hold. A divisor of 0 gives them no gradient.
+        divisors = mapped("keep", given, mapped("equal", given, given, BOOL))
+        shares = Map("divide", spreads, divisors, spreads.shape, wide)
+        slopes = mapped("negate", apply(self.replace(dtype=wide)))
+        by = self.by.with_bound(spreads.shape[self.axis]).without_checks()
+        return [
+            (shares, "x"),
+            (Gather(shares.specs()[0], slopes, by, self.axis, self.dtype, deterministic=self.deterministic), "data"),
+        ]
+
+    def _summed(self, data: Spec, dtype: DType) -> LinearStep:
+        return Reduce("sum", data, dtype, by=self.by, axis=self.axis, deterministic=self.deterministic), "data"
+
+    def transpose(self, operand: str, cotangent: Operand) -> Operand:
+        return apply(self.replace(data=cotangent, dtype=native(self.data.dtype)))
+
+
+class Center(Segmented, stored_as="center"):
+    """Return ``x - sum(shares * x)`` over each term's segment, or its transpose, ``x - shares * sum(x)``.
+
+    The derivatives of the softmax family are made of this. As one primitive, it leaves a framework nothing to add.
+    """
+
+    x: Operand
+    shares: Operand  # of the accumulation type
+    dtype: DType
+    transposed: bool
+    masks: bool  # whether a segment whose shares are all 0 gives 0, as a dropped term does
+
+    operands = "x", "shares"
+
+    def is_per_term(self) -> bool:
+        return True
+
+    def specs(self) -> list[Spec]:
+        return [Spec(self.x.shape, self.dtype)]
+
+    def plan(self, device: Device) -> list[Array]:
+        return _planned(device, self, self.x, _centered, _SCRATCH)
+
+    def derivative(self, operand: str, result: Operand) -> Chain:
+        if operand == "x":
+            return self.as_step(operand)
+        shares = Spec.of(self.shares)
+        totals = Statistic(TOTAL, shares, shares.dtype, by=self.by, axis=self.axis, deterministic=self.deterministic)
+        factors = mapped("negate", apply(totals.replace(data=self.x)) if self.transposed else self.x)
+        products = Map("multiply", shares, factors, shares.shape, self.dtype if self.transposed else shares.dtype)
+        return [(products, "x")] if self.transposed else [(products, "x"), (totals.replace(dtype=self.dtype), "data")]
+
+    def transpose(self, operand: str, cotangent: Operand) -> Operand:
+        if operand == "shares":
+            return cast(Operand, pullback(self, cotangent, operand, cotangent))
+        return apply(self.replace(x=cotangent, dtype=native(self.x.dtype), transposed=not self.transposed))
+
+
+def _weighed(data: Spec, shares: Operand) -> LinearStep:
+    return Map("weigh", data, shares, data.shape, shares.dtype), "x"
+
+
+class _Steps:
+    """Terms are contiguous (outer, count, width), and values of segments (outer, segments, width)."""
+
+    def __init__(self, device: Device, by: DeviceIds, shape: Shape, accumulator: DType) -> None:
+        self._device, self._shape, self._ids, self.accumulator = device, shape, by.flat(), accumulator
+        row_bytes = shape[2] * accumulator.itemsize
+        self._by = by.for_fold(row_bytes)
+        if by.ascending or not device.fold.prefers_ids(row_bytes):
+            self._by = for_several_folds(device, self._by)
+
+    def terms(self, operand: Operand, dtype: DType | None = None) -> Array:
+        return contiguous(self._device, operand.array, dtype).reshape(self._shape)
+
+    def per_segment(self, operand: Operand, dtype: DType) -> Array:
+        return contiguous(self._device, operand.array, dtype).reshape((self._shape[0], self._ids.bound, self._shape[2]))
+
+    def ones(self, dtype: DType) -> Array:
+        """Return a 1 for each column of each segment."""
+        return contiguous(
+            self._device, self._device.integer(1, dtype), dtype, (self._shape[0], self._ids.bound, self._shape[2])
+        )
+
+    def integer(self, value: int) -> Array:
+        return self._device.integer(value, INT64)
+
+    def fold(self, combine: str, terms: Array, weights: Array | None = None, **epilogue: int) -> Array:
+        fold = Fold(combine, terms.dtype, widened(terms.dtype), widened(terms.dtype))
+        return self._device.fold.reduce(
+            self._device, fold, terms_of(terms, None, self._ids.count, weights), self._by, Epilogue(**epilogue)
+        )
+
+    def counts(self) -> Array:
+        return self._device.fold.reduce(
+            self._device, COUNTING, ones(self._device, self._ids.count, INT64), self._by, Epilogue()
+        )
+
+    def firsts(self, terms: Array) -> Array:
+        """Return each segment's first term, or for an empty one any term."""
+        device, count, ids = self._device, self._ids.count, self._ids.values.reshape((1, self._ids.count, 1))
+        positions = device.gather.rows(device, terms_of(ids, None, count, ids), position_type(count), "position")
+        starts = terms_of(terms, self.fold("min", positions).reshape((self._ids.bound,)), self._ids.bound)
+        return device.gather.rows(device, starts, terms.dtype)
+
+    def each(self, rule: str, terms: Array, values: Array, dtype: DType) -> Array:
+        """Apply an elementwise rule to each term and its segment's value."""
+        return self._device.gather.rows(
+            self._device, terms_of(values, self._ids.values, self._ids.count, terms), dtype, rule
+        )
+
+    def map(self, rule: str, dtype: DType, *operands: Array) -> Array:
+        """Apply an elementwise rule to terms, or to values of segments."""
+        shape = self._shape[0], operands[0].shape[1], self._shape[2]
+        return self._device.elementwise.apply(self._device, rule, operands, shape, dtype)
+
+
+def _planned(
+    device: Device,
+    call: Statistic | Center,
+    data: Operand,
+    compute: Callable[[Any, _Steps], Array],
+    scratch_arrays: tuple[int, int],
+) -> list[Array]:
+    (by,), (of_terms, of_segments) = checked_ids(device, call.by), scratch_arrays
+    shape = call.with_bound(by.bound).specs()[0].shape
+    outer, width = math.prod(data.shape[: call.axis]), math.prod(data.shape[call.axis + len(call.by.shape) :])
+    wide, is_empty = widened(call.dtype if is_integral(data.dtype) else native(data.dtype)), not math.prod(shape)
+    scratch = outer * width * wide.itemsize * (of_terms * by.count + of_segments * by.bound)
+    scratch += 2 * INT64.itemsize * by.bound  # offsets and counts
+    require_room(device, count_of_segments(by), shape, call.dtype, 0 if is_empty else scratch)
+    if is_empty:
+        return [device.empty(shape, call.dtype)]
+    return [compute(call, _Steps(device, by, (outer, by.count, width), wide)).reshape(shape)]
+
+
+def _centered(call: Center, segments: _Steps) -> Array:
+    x, shares, wide = segments.terms(call.x), segments.terms(call.shares), segments.accumulator
+    if call.transposed:
+        out = segments.map("subtract", call.dtype, x, segments.each("multiply", shares, segments.fold("add", x), wide))
+    else:
+        out = segments.each("subtract", x, segments.fold("add", x, shares), call.dtype)
+    if not (call.masks or call.transposed):
+        return out
+    # Every term that is not dropped has a segment whose count is not 0.
+    live = segments.fold("add", shares) if call.masks else segments.map("copy", wide, segments.counts())
+    return segments.each("keep", out, live, call.dtype)
+
+
+def _softmax_family(call: Statistic, segments: _Steps) -> Array:
+    x, wide = segments.terms(call.data, call.dtype if is_integral(call.data.dtype) else None), segments.accumulator
+    shift = segments.map("if finite", wide, segments.fold("max", x))
+    # A kernel that looks up a segment takes one row at a time, which for a narrow one would leave exp scalar.
+    if call.operation == "log_softmax" or x.shape[2] < _VECTOR_WIDTH:
+        x = segments.each("subtract", x, shift, wide)
+        powers = segments.map("exp", wide, x)
+    else:
+        powers = segments.each("exp of difference", x, shift, wide)
+    totals = segments.fold("add", powers)
+    if call.operation == "softmax":
+        return segments.each("divide", powers, totals, call.dtype)
+    logs = segments.map("log", wide, totals)
+    if call.operation == "log_softmax":
+        return segments.each("subtract log", x, logs, call.dtype)
+    return segments.map("add", call.dtype, shift, logs)
+
+
+def _position_of_extreme(call: Statistic, segments: _Steps) -> Array:
+    x = segments.terms(call.data)
+    extremes = segments.fold(call.operation.removeprefix("arg"), x)
+    matches = segments.each("match", x, extremes, position_type(x.shape[1]))
+    return segments.map("copy", INT64, segments.fold("min", matches, fill=-1))
+
+
+def _variance_family(call: Statistic, segments: _Steps) -> Array:
+    offsets, scales = _scaled_offsets(segments.terms(call.data), segments)
+    means = segments.fold("add", offsets, scaling=BY_COUNT)
+    sizes = segments.counts(), segments.integer(call.ddof)
+    if call.operation == SLOPE:
+        real = component(segments.accumulator)
+        if call.spreads is None:
+            factors = segments.map("half", real, scales)
+        else:
+            factors = segments.map("multiply", real, scales, segments.per_segment(call.spreads, real))
+        deviations = segments.each("subtract", offsets, means, segments.accumulator)
+        return segments.each("divide", deviations, segments.map("freedom", real, *sizes, factors), call.dtype)
+    totals = segments.fold("add", segments.each("squared distance", offsets, means, FLOAT64))
+    return segments.map(call.operation, call.dtype, segments.map("variance", FLOAT64, totals, *sizes), scales)
+
+
+def _scaled_offsets(x: Array, segments: _Steps) -> tuple[Array, Array]:
+    """Return each term less its segment's first, times a power of two for each segment; and those powers.
+
+    Measuring from the first term keeps the digits that a large mean would cancel. The scale keeps sums and squares
+    from overflowing or underflowing, and changes no bit where they would not.
+    """
+    wide, real, firsts = segments.accumulator, component(segments.accumulator), segments.firsts(x)
+    offsets = segments.each("difference", x, firsts, wide)
+    if is_integral(x.dtype) or x.dtype == FLOAT16:  # their range is too small to need it
+        return offsets, segments.ones(real)
+    conjugates = segments.map("conjugate", wide, offsets) if wide.kind == "c" else offsets
+    scales = segments.map("safe scale", real, segments.fold("add", offsets, conjugates))
+    return segments.each("scale", offsets, scales, wide), segments.map("halving", real, firsts, scales)
+
+
+def _total(call: Statistic, segments: _Steps) -> Array:
+    x = segments.terms(call.data)
+    return segments.each("second", x, segments.fold("add", x), call.dtype)
+
+
+_OPERATIONS: dict[str, Callable[[Statistic, _Steps], Array]] = {
+    **dict.fromkeys(("softmax", "log_softmax", "logsumexp"), _softmax_family),
+    **dict.fromkeys(("argmin", "argmax"), _position_of_extreme),
+    **dict.fromkeys(("var", "std", SLOPE), _variance_family),
+    TOTAL: _total,
+}

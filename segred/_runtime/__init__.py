@@ -1,0 +1,1 @@
+"""What lies between a public function and a device: arguments, primitives, their dispatch, and the cache of plans."""

@@ -1,0 +1,300 @@
+"""Folds narrow rows with unsorted ids in input order, since sorting them would take longer than the fold.
+
+    count:  for each row: counts[id] += 1, and if that fills a run, list the row as a stop
+    add:    for each row: totals[id] += row, and at a stop move that total to a log
+    merge:  add each total in the log to its segment's accumulators, one for each further level of the tree
+    close:  add each long segment's last run, and then each level to the one above
+    finish: turn the totals into results
+
+One thread counts, and another follows close behind to add. Each index of the outer axis has only one such thread:
+threads that each pick out their own segments' rows spend more on picking than they save.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numba import int64
+
+from segred._codegen import rules
+from segred._codegen.binding import Function, name_variant
+from segred._codegen.fold import Variant, fold_arithmetic, packed_variant, stretch_of
+from segred._codegen.vec import Memory, Target, Vec, joined, where
+from segred._core.arrays import Array
+from segred._core.device import Device
+from segred._core.dtypes import INT64, UINT8, DType, is_half, position_type
+from segred._core.records import RUN, UNSCALED, Epilogue, Fold, Ids, Pointer, Terms, kernel_rule
+from segred._core.tracing import ceil_div, maximum, minimum
+from segred.cpu import _launch
+from segred.cpu._intrinsics import (
+    CACHE_LINE,
+    CPU,
+    add_and_fetch,
+    advance,
+    clamp,
+    keep_subnormals,
+    prefetch,
+    restore_modes,
+    share,
+)
+from segred.cpu._jit import kernel
+
+_ANY_WIDTH_BYTES = 32
+_CACHED_BYTES = 1 << 19
+_WORK_PER_ROW = 16
+_KEY, _FULL_RUNS, _OWNER_FIELDS = range(3)
+_BATCH = 8
+_IDS_AHEAD = 128  # skewed ids stall the loop at times, so that their misses no longer overlap by themselves
+_BYTES_AHEAD = 2048
+_IDS_PER_REPORT = 1 << 14
+_STARTED, _COUNTED, _LISTED, _FIRST_STOP = range(4)  # the words of `stops`, which then lists a row and an id for each
+
+assert RUN == 1 << 8, "a byte's overflow marks the end of a run"
+
+
+class _Scratch(NamedTuple):
+    counts: Pointer  # of each segment's rows, modulo RUN
+    stops: Pointer  # how many tasks have started, ids are counted and stops listed; then each stop's row and id
+    # The rest are each adding task's own, and serve its outer indices in turn.
+    totals: Pointer = None  # (tasks, segments, width), unless the result has their type
+    log: Pointer = None  # (tasks, stops, width)
+    long_segment_of: Pointer = None  # (tasks, segments): 0, or 1 + its number among the long segments
+    owners: Pointer = None  # (tasks, most_long_segments, _OWNER_FIELDS)
+    level_totals: Pointer = None  # (tasks, most_long_segments, levels, width)
+    most_long_segments: int = 0
+    levels: int = 1
+
+
+def is_narrow(row_bytes: int) -> bool:
+    return row_bytes <= _ANY_WIDTH_BYTES or row_bytes == CACHE_LINE
+
+
+def suits(fold: Fold, terms: Terms, ids: Ids) -> bool:
+    sort_and_a_quarter = ids.count * (4 + terms.width * fold.data.itemsize // 4)
+    if fold.exact and ids.bound * terms.width * fold.total_bytes > sort_and_a_quarter:
+        return False
+    # A segment of exactly one run passes through the next level, so it meets the identity twice.
+    narrow = is_narrow(terms.width * fold.accumulator.itemsize)
+    return narrow and stretch_of(terms) == terms.width and fold.has_exact_identity
+
+
+def _is_in_place(fold: Fold) -> bool:
+    return fold.out == fold.accumulator and not fold.exact
+
+
+def fold_scatter(device: Device, fold: Fold, terms: Terms, ids: Ids, epilogue: Epilogue, out: Array) -> None:
+    threads = _launch.thread_count(device, terms.outer * (ids.count + ids.bound) * _WORK_PER_ROW)
+    position, width = position_type(ids.count), int(terms.width)
+    adders, stops = 1 if threads == 1 else minimum(terms.outer, threads), ids.count // RUN
+    scratch = _Scratch(device.zeros((ids.bound,), UINT8), device.zeros((_FIRST_STOP + 2 * stops,), INT64))
+    row_bytes = width * fold.total_bytes
+    if not _is_in_place(fold):
+        scratch = scratch._replace(totals=device.empty((adders, ids.bound, row_bytes), UINT8))
+    if stops:
+        most = minimum(ids.bound, stops)
+        levels = maximum(ceil_div((ids.count - 1).bit_length(), RUN.bit_length() - 1) - 1, 1)
+        scratch = scratch._replace(
+            log=device.empty((adders, stops, row_bytes), UINT8),
+            long_segment_of=device.zeros((adders, ids.bound), position),
+            owners=device.empty((adders, most, _OWNER_FIELDS), INT64),
+            level_totals=device.empty((adders, most, levels, row_bytes), UINT8),
+            most_long_segments=most,
+            levels=levels,
+        )
+    misses_cache = ids.bound * row_bytes > _CACHED_BYTES
+    compiled = _scatter_kernel(packed_variant(fold, terms, width), ids.values.dtype, position, misses_cache)
+    arguments, check = (terms, ids, epilogue, out, scratch), device.claim(kernel_rule(ids))
+    _launch.run(device, compiled, adders + (threads > 1), threads, *arguments, check=check)
+
+
+@functools.cache
+def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetches: bool) -> Function:
+    fold, ops, width = variant.fold, fold_arithmetic(CPU, variant), variant.vector_width
+    row_bytes, in_place = width * fold.total_bytes, _is_in_place(fold)
+    only_converts = fold.combine in ("add", "multiply") and not fold.exact
+    batch_ops = fold_arithmetic(CPU, variant._replace(vector_width=_BATCH))
+    out_bytes = fold.out.itemsize
+    count, add_rows = _counter(id_type), _row_adder(variant, id_type, prefetches)
+
+    def push(level_totals: Pointer, level_at: int, index: int, value: Pointer) -> None:
+        """Add term number `index` of a level. If that begins a new run, the old one goes up a level."""
+        while True:
+            total = ops.load(level_totals, level_at)
+            ops.store(level_totals, level_at, ops.combine(total if index % RUN else ops.identity(), value))
+            if index % RUN or not index:
+                break
+            level_at, index, value = level_at + width, index // RUN - 1, total
+
+    name_variant(push, variant)
+    push = CPU.function(push)
+
+    @kernel((variant, prefetches), values=id_type, stops=INT64, long_segment_of=position, owners=INT64)
+    def scatter_rows(
+        task: int, tasks: int, terms: Terms, ids: Ids, epilogue: Epilogue, out: Pointer, scratch: _Scratch
+    ) -> int:
+        # Count. Tasks take their roles as they start, so none waits for a count that Ctrl-C kept from beginning.
+        task = add_and_fetch(scratch.stops, _STARTED, 1) - 1
+        faulty = count(ids, scratch.counts, scratch.stops) if task == 0 else False
+        if task == 0 and tasks > 1:
+            return faulty
+        modes, adder, adders = keep_subnormals(), clamp(task - 1, 0, task), clamp(tasks - 1, 1, tasks)
+        bound, stops, log = ids.bound, scratch.stops, advance(scratch.log, adder * (ids.count // RUN) * row_bytes)
+        long_segment_of = advance(scratch.long_segment_of, adder * bound)
+        owners = advance(scratch.owners, adder * scratch.most_long_segments * _OWNER_FIELDS)
+        level_totals = advance(scratch.level_totals, adder * scratch.most_long_segments * scratch.levels * row_bytes)
+        for outer_index in range(share(terms.outer, adder, adders), share(terms.outer, adder + 1, adders)):
+            totals = (
+                advance(out, outer_index * bound * row_bytes)
+                if in_place
+                else advance(scratch.totals, adder * bound * row_bytes)
+            )
+            for segment in range(bound):
+                ops.store(totals, segment * width, ops.identity())
+
+            # Add.
+            start = counted = listed = passed = used = 0
+            while start < ids.count:
+                if start == counted:
+                    counted = clamp(add_and_fetch(stops, _COUNTED, 0), 0, ids.count)
+                    listed = add_and_fetch(stops, _LISTED, 0)
+                full = stops[_FIRST_STOP + 2 * passed] if passed < listed else -1
+                stop = clamp(full if 0 <= full <= counted else counted, start, start + _IDS_PER_REPORT)
+                add_rows(terms, ids, totals, outer_index, start, stop)
+                start = stop
+                if stop == full:
+                    at = stops[_FIRST_STOP + 2 * passed + 1] * width
+                    ops.store(log, passed * width, ops.load(totals, at))
+                    ops.store(totals, at, ops.identity())
+                    passed += 1
+
+            # Merge.
+            for entry in range(passed):
+                key = stops[_FIRST_STOP + 2 * entry + 1]
+                if not long_segment_of[key]:
+                    owners[used * _OWNER_FIELDS + _KEY], owners[used * _OWNER_FIELDS + _FULL_RUNS] = key, 0
+                    long_segment_of[key] = used = used + 1
+                long_segment = long_segment_of[key] - 1
+                full_runs = long_segment * _OWNER_FIELDS + _FULL_RUNS
+                push(
+                    level_totals, long_segment * scratch.levels * width, owners[full_runs], ops.load(log, entry * width)
+                )
+                owners[full_runs] += 1
+
+            # Close.
+            for long_segment in range(used):
+                key, level_at = owners[long_segment * _OWNER_FIELDS + _KEY], long_segment * scratch.levels * width
+                length = owners[long_segment * _OWNER_FIELDS + _FULL_RUNS] * RUN + scratch.counts[key]
+                total, level, pending = ops.load(totals, key * width), (length + RUN - 1) // RUN, length % RUN > 0
+                while True:
+                    if pending:
+                        push(level_totals, level_at, level - 1, total)
+                    total = ops.load(level_totals, level_at)
+                    if level <= RUN:
+                        break
+                    level_at, level, pending = level_at + width, (level + RUN - 1) // RUN, True
+                ops.store(totals, key * width, total)
+
+            # Finish.
+            finished, result = 0, advance(out, outer_index * bound * width * out_bytes)
+            if only_converts and epilogue.scaling == UNSCALED:
+                finished = bound if in_place else bound & -_BATCH
+                for at in range(0, 0 if in_place else finished * width, _BATCH):
+                    batch_ops.finish(result, at, batch_ops.load(totals, at), 1, epilogue)
+            for segment in range(finished, bound):
+                length = int64(scratch.counts[segment])
+                if used and long_segment_of[segment]:
+                    length += owners[(long_segment_of[segment] - 1) * _OWNER_FIELDS + _FULL_RUNS] * RUN
+                ops.finish(result, segment * width, ops.load(totals, segment * width), length, epilogue)
+            for long_segment in range(used):
+                long_segment_of[owners[long_segment * _OWNER_FIELDS + _KEY]] = 0
+        restore_modes(modes)
+        return faulty
+
+    return scatter_rows
+
+
+def _in_batches(start: Vec, stop: Vec, body: Callable[..., Any], *carried: Vec) -> list[Vec]:
+    """Do ``carried = body(first, size, *carried)`` over a range. Reading a batch's ids before its stores is quicker."""
+    middle, loop = stop - ((stop - start) & (_BATCH - 1)), start.target.loop
+    batched = loop(start, middle, _BATCH, lambda first, *others: body(first, _BATCH, *others), *carried)
+    return loop(middle, stop, 1, lambda first, *others: body(first, 1, *others), *batched)
+
+
+def _keys(ids: Any, id_type: DType, first: Vec, size: int) -> list[Vec]:
+    return [ids.values.load(first + k, id_type, 1).astype(INT64) for k in range(size)]
+
+
+@functools.cache
+def _counter(id_type: DType) -> Function:
+    @CPU.bind(int64)
+    def count_some(target: Target, ids: Any, counts: Memory, stops: Memory, start: Vec, stop: Vec, listed: Vec) -> Vec:
+        """Return how many stops are listed now, inverted if an id was too large."""
+        length, faults = target.variable(listed), target.variable(listed.like(0))
+
+        def count_batch(first: Vec, size: int) -> None:
+            prefetch.rule(target, ids.values, first * id_type.itemsize + _BYTES_AHEAD)
+            for k, key in enumerate(_keys(ids, id_type, first, size)):
+                with target.either(key.bits() < ids.bound.bits(), likely=True) as (in_range, out_of_range):
+                    with in_range:
+                        count = counts.load(key, UINT8, 1) + 1
+                        counts.store(key, count)
+                        with target.when(count.equals(0), likely=False):
+                            stops.store(length.value * 2 + _FIRST_STOP, joined(first + (k + 1), key))
+                            length.value += 1
+                    with out_of_range:
+                        faults.value |= ~key >> 63
+
+        _in_batches(start, stop, count_batch)
+        return length.value ^ faults.value
+
+    def count(ids: Ids, counts: Pointer, stops: Pointer) -> bool:
+        listed, faulty = 0, False
+        for first in range(0, ids.count, _IDS_PER_REPORT):
+            stop, reported = clamp(first + _IDS_PER_REPORT, 0, ids.count), listed
+            listed = count_some(ids, counts, stops, first, stop, listed)
+            if listed < 0:
+                listed, faulty = ~listed, True
+            add_and_fetch(stops, _LISTED, listed - reported)
+            add_and_fetch(stops, _COUNTED, stop - first)
+        return faulty
+
+    name_variant(count, id_type)
+    counter: Function = CPU.function(count)
+    return counter
+
+
+@functools.cache
+def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
+    fold, ops, width = variant.fold, fold_arithmetic(CPU, variant), variant.vector_width
+    row_bytes = width * fold.total_bytes
+    straddles_lines = CACHE_LINE % row_bytes > 0 and row_bytes % CACHE_LINE > 0
+    # Half types convert a vector as quickly as one value.
+    reads_at_once = variant.packed and is_half(fold.data) and not (variant.is_indirect or variant.weighting)
+
+    @CPU.bind()
+    def add_rows(target: Target, terms: Any, ids: Any, totals: Memory, outer_index: Vec, start: Vec, stop: Vec) -> None:
+        zero = start.like(0)
+        lead = where(stop + _IDS_AHEAD <= ids.count, start.like(_IDS_AHEAD), zero)
+
+        def add_batch(first: Vec, size: int) -> None:
+            if variant.packed:
+                for line in range(0, size * width * fold.data.itemsize, CACHE_LINE):
+                    prefetch.rule(target, terms.data, first * (width * fold.data.itemsize) + (line + _BYTES_AHEAD))
+            prefetch.rule(target, ids.values, first * id_type.itemsize + _BYTES_AHEAD)
+            for key in _keys(ids, id_type, first + lead, size * prefetches):
+                for offset in (*range(0, row_bytes, CACHE_LINE), *[row_bytes - 1] * straddles_lines):
+                    prefetch.rule(target, totals, key * row_bytes + offset)
+            if reads_at_once:
+                rows = terms.data.load(first * width, fold.data, size * width).astype(fold.accumulator).split(size)
+            for k, key in enumerate(_keys(ids, id_type, first, size)):
+                with target.when(key.bits() < ids.bound.bits(), likely=True):
+                    term = (
+                        rows[k] if reads_at_once else ops.term.rule(target, terms, outer_index, first + k, zero, zero)
+                    )
+                    total = rules.combine(fold, ops.load.rule(target, totals, key * width), term)
+                    ops.store.rule(target, totals, key * width, total)
+
+        _in_batches(start, stop, add_batch)
+
+    adder: Function = add_rows
+    return adder

@@ -1,0 +1,57 @@
+"""What segred needs of PyTorch that is not public, all in one place."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch._dynamo
+from torch.autograd import forward_ad
+
+_C = torch._C
+_SEEN_THROUGH = "ADInplaceOrView AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA".split()
+
+_only_backends: dict[int, bool] = {}  # by a set of dispatch keys
+
+dispatch_keys = _C._dispatch_keys
+dynamo_callback = _C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def is_observed() -> bool:
+    """Tell whether a transform, a mode or a tracer must see each operator on this thread."""
+    return bool(
+        _C._are_functorch_transforms_active()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_forward_mode_on() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_compiling() -> bool:
+    # PyTorch 2.11 does not report the stages after Dynamo, which run on fake tensors.
+    return torch.compiler.is_compiling() or torch._guards.active_fake_mode() is not None
+
+
+def only_backends_follow(keys: Any) -> bool:
+    """Tell whether the dispatcher, apart from autograd and autocast, would go straight to a CPU or CUDA kernel."""
+    if (known := _only_backends.get(bits := keys.raw_repr())) is None:
+        for name in _SEEN_THROUGH:
+            keys = keys.remove(getattr(_C.DispatchKey, name))
+        known = _only_backends[bits] = keys.highestPriorityTypeId() in (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)
+    return known
+
+
+def redispatch_below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
+
+
+def bare_apply(function: type) -> Callable[..., torch.Tensor]:
+    """Return a Function's `apply` without its Python, which serves only torch.func."""
+    return super(torch.autograd.Function, function).apply
+
+
+def current_stream(gpu: int) -> int:
+    return _C._cuda_getCurrentRawStream(gpu)
