@@ -38,31 +38,24 @@ def saved_run(path: str) -> report.Run:
 def parser() -> argparse.ArgumentParser:
     defaults, parser = runner.Settings(), argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--device", choices=list(PEERS), default=defaults.device)
-    parser.add_argument(
-        "-k",
-        "--filter",
-        type=expression,
-        default="",
-        metavar="REGEX",
-        help="for 'Suite: case', such as 'Crops|x 64 .*Zipf'",
-    )
+    parser.add_argument("-k", "--filter", type=expression, default="", help="a case's name, or a regular expression")
+    parser.add_argument("--list", action="store_true", help="print the names of the selected cases instead")
     parser.add_argument("--quick", action="store_true", help="small inputs and few rounds, to see that all runs")
     parser.add_argument("--scale", type=positive, help="multiplies every size")
     parser.add_argument("--rounds", type=positive, help=f"turns for each contestant (default {defaults.rounds})")
     parser.add_argument("--seconds", type=float, default=defaults.seconds, help="start no case after this long")
     parser.add_argument("--output", type=Path, default=Path("bench-results"), metavar="FOLDER")
-    parser.add_argument(
-        "--show", type=saved_run, metavar="JSON", help="write an earlier run's tables and chart instead"
-    )
-    parser.add_argument(
-        "--compare", type=saved_run, nargs=2, metavar=("OLD", "NEW"), help="exit with 1 on a regression"
-    )
+    parser.add_argument("--show", type=saved_run, metavar="JSON", help="write an earlier run's report instead")
+    parser.add_argument("--compare", type=saved_run, nargs=2, metavar=("OLD", "NEW"), help="fail on a regression")
     parser.add_argument("--threshold", type=float, default=1.25, help="the ratio that counts as a regression")
     return parser
 
 
 def main() -> int:
     arguments, defaults = parser().parse_args(), runner.Settings()
+    if arguments.list:
+        print(*runner.select(arguments.device, arguments.filter), sep="\n")
+        return 0
     if arguments.compare:
         old, new = arguments.compare
         table, regressions = report.compare(old, new, arguments.threshold)
@@ -79,7 +72,7 @@ def main() -> int:
     (arguments.output / "results.md").write_text(text, encoding="utf-8")
     print(text)
     chart.draw(run, arguments.output / "chart.png")
-    return int(bool(run["errors"]) or not run["results"])
+    return int(bool(run["errors"]) or not any(result["values"] for result in run["results"]))
 
 
 if __name__ == "__main__":

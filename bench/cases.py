@@ -12,18 +12,23 @@ import numpy as np
 ZIPF_EXPONENT = 1.2
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Case:
     sizes: ClassVar[tuple[str, ...]]  # the fields that grow with the job
     grows: ClassVar[str]  # the one that counts the terms
-    wrong_share: ClassVar[float] = 1e-3  # of a peer's result, for the long sums in which it loses digits
+
+    @property
+    def name(self) -> str:
+        """What the command line, the reports and asv call this case."""
+        raise NotImplementedError
 
     def scaled(self, factor: float) -> Self:
         changes: dict[str, Any] = {name: max(4, round(getattr(self, name) * factor)) for name in self.sizes}
         return dataclasses.replace(self, **changes)
 
+    @functools.lru_cache(1)  # noqa: B019 (it keeps one case alive, whose contestants share the inputs)
     def inputs(self) -> tuple[Any, ...]:
-        return _inputs(self)
+        return self.build(np.random.default_rng(0))
 
     def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
         raise NotImplementedError
@@ -32,11 +37,6 @@ class Case:
     def floor(self) -> int:
         """The bytes that the job must read and write, a row counting each time that it is selected."""
         raise NotImplementedError
-
-
-@functools.lru_cache(1)
-def _inputs(case: Case) -> tuple[Any, ...]:
-    return case.build(np.random.default_rng(0))
 
 
 def _normal(rng: np.random.Generator, *shape: int, dtype: str = "float32") -> Any:
@@ -60,7 +60,7 @@ def _count(number: int) -> str:
     )
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Reduction(Case):
     rows: int
     width: int
@@ -73,7 +73,8 @@ class Reduction(Case):
     sizes = ("rows", "segments")
     grows = "rows"
 
-    def __repr__(self) -> str:
+    @property
+    def name(self) -> str:
         notes = [self.spread, *[self.dtype] * (self.dtype != "float32"), *["Segments"] * self.grouped]
         notes += ["exact"] * self.exact
         return f"{self.operation} {_count(self.rows)} x {self.width} into {_count(self.segments)}, {', '.join(notes)}"
@@ -83,19 +84,17 @@ class Reduction(Case):
         return (self.width,) if self.width > 1 else ()
 
     def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
-        return _normal(rng, self.rows, *self.row_shape, dtype=self.dtype), _draw(
-            rng, self.rows, self.segments, self.spread
-        )
+        data = _normal(rng, self.rows, *self.row_shape, dtype=self.dtype)
+        return data, _draw(rng, self.rows, self.segments, self.spread)
 
     @property
     def floor(self) -> int:
         integers = self.segments if self.grouped and self.spread == "sorted" else self.rows
-        return (self.rows + self.segments) * self.width * np.dtype(
-            getattr(ml_dtypes, self.dtype, self.dtype)
-        ).itemsize + 4 * integers
+        itemsize = np.dtype(getattr(ml_dtypes, self.dtype, self.dtype)).itemsize
+        return (self.rows + self.segments) * self.width * itemsize + 4 * integers
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Bags(Case):
     """Sums of rows of an embedding table."""
 
@@ -107,7 +106,8 @@ class Bags(Case):
     sizes = ("table", "lookups", "bags")
     grows = "lookups"
 
-    def __repr__(self) -> str:
+    @property
+    def name(self) -> str:
         table = f"{_count(self.table)} x {self.width}"
         return f"bags, {_count(self.lookups)} of {table} into {_count(self.bags)}, {self.spread}"
 
@@ -120,7 +120,7 @@ class Bags(Case):
         return 4 * ((self.lookups + self.bags) * self.width + 2 * self.lookups)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Matmul(Case):
     """A CSR matrix with duplicates, times a dense matrix or, with one column, a vector."""
 
@@ -134,7 +134,8 @@ class Matmul(Case):
     sizes = ("height", "inner", "entries")
     grows = "entries"
 
-    def __repr__(self) -> str:
+    @property
+    def name(self) -> str:
         shape = " x ".join(map(_count, (self.height, self.inner, self.columns)))
         return f"{'adjoint ' * self.adjoint}matmul {shape}, {_count(self.entries)} entries, {self.spread}"
 
@@ -146,19 +147,20 @@ class Matmul(Case):
         b = _normal(rng, self.height if self.adjoint else self.inner, *[self.columns] * (self.columns > 1))
         return _normal(rng, self.entries), _draw(rng, self.entries, self.inner), indptr, b
 
-    def for_peers(self) -> Any:
-        """Return the matrix in the peers' quickest form: SciPy's CSR, with an adjoint transposed beforehand."""
+    def for_peers(self) -> tuple[Any, Any]:
+        """Return both operands in the peers' quickest form: SciPy's CSR, with an adjoint transposed beforehand."""
         import scipy.sparse
 
-        a = scipy.sparse.csr_array(self.inputs()[:3], (self.height, self.inner))
-        return a.T.tocsr() if self.adjoint else a
+        data, indices, indptr, b = self.inputs()
+        a = scipy.sparse.csr_array((data, indices, indptr), (self.height, self.inner))
+        return a.T.tocsr() if self.adjoint else a, b
 
     @property
     def floor(self) -> int:
         return 4 * (self.entries * (self.columns + 2) + (self.inner if self.adjoint else self.height) * self.columns)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Crop(Case):
     operation: str  # crop, image gradient or box gradient
     batch: int
@@ -166,9 +168,9 @@ class Crop(Case):
     boxes: int
     side: int
     grows = "boxes"
-    wrong_share = 0.01  # on several threads, TensorFlow's image gradient loses updates
 
-    def __repr__(self) -> str:
+    @property
+    def name(self) -> str:
         return f"{self.operation} {self.image_shape}, {self.boxes} boxes of {self.side} x {self.side}"
 
     def scaled(self, factor: float) -> Self:
@@ -191,7 +193,7 @@ class Crop(Case):
         return 4 * (self.boxes * self.side**2 * self.image[2] + math.prod(self.image_shape))
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Training(Case):
     """A forward and a backward pass of a gather and an unsorted reduction, as in a graph network."""
 
@@ -203,7 +205,8 @@ class Training(Case):
     sizes = ("edges", "nodes")
     grows = "edges"
 
-    def __repr__(self) -> str:
+    @property
+    def name(self) -> str:
         sizes = f"{_count(self.edges)} x {self.width}, {_count(self.nodes)} nodes"
         return f"gradient of gather and {self.operation}, {sizes}, {self.spread}"
 
@@ -216,7 +219,7 @@ class Training(Case):
         return 2 * 4 * (self.edges * (self.width + 2) + self.nodes * self.width)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Softmax(Case):
     """A forward and a backward pass over attention scores with unsorted ids."""
 
@@ -227,7 +230,8 @@ class Softmax(Case):
     sizes = ("edges", "nodes")
     grows = "edges"
 
-    def __repr__(self) -> str:
+    @property
+    def name(self) -> str:
         return f"gradient of softmax, {_count(self.edges)} x {self.heads} in {_count(self.nodes)}, {self.spread}"
 
     def build(self, rng: np.random.Generator) -> tuple[Any, ...]:

@@ -1,13 +1,10 @@
 """The cases that are measured."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from .cases import Bags, Case, Crop, Matmul, Reduction, Softmax, Training
 
-BY_WIDTH = {
+SUM_OF_WIDTH = {
     1: Reduction(10_000_000, 1, 1_000_000),
     3: Reduction(10_000_000, 3, 1_000_000),
     16: Reduction(2_000_000, 16, 200_000),
@@ -15,80 +12,75 @@ BY_WIDTH = {
     100: Reduction(500_000, 100, 50_000),
     512: Reduction(100_000, 512, 10_000),
 }
-SPREADS = "uniform", "Zipf", "sorted", "one segment", "mostly empty"
-_SOME = [BY_WIDTH[width] for width in (1, 16, 64)]
+MAIN_SUMS = [SUM_OF_WIDTH[width] for width in (1, 16, 64)]
+SORTED_SUM = replace(SUM_OF_WIDTH[64], spread="sorted")
+ZIPF_SUM = replace(SUM_OF_WIDTH[64], spread="Zipf")
+WIDE_BAGS = Bags(1_000_000, 64, 1_000_000, 50_000)
+SQUARE_MATMUL = Matmul(100_000, 100_000, 64, 2_000_000, "uniform")
+ZIPF_MATMUL = replace(SQUARE_MATMUL, spread="Zipf")
+FEATURE_CROP = Crop("crop", 2, (100, 152, 256), 512, 14)
+PHOTO_CROP = Crop("crop", 8, (480, 640, 3), 64, 112)
+GRAPH = Training(1_000_000, 64, 100_000)
+SMALL_GRAPH = Training(1600, 64, 750)
+
+_MAIN_SPREADS = "uniform", "Zipf", "sorted"
+_ALL_SPREADS = *_MAIN_SPREADS, "one segment", "mostly empty"
+
+
+def _with_gradients(crop: Crop) -> list[Crop]:
+    return [crop, replace(crop, operation="image gradient"), replace(crop, operation="box gradient")]
+
 
 REDUCTIONS = [
-    *(replace(case, spread=spread) for case in BY_WIDTH.values() for spread in SPREADS),
-    *(replace(BY_WIDTH[width], segments=1000) for width in (1, 3)),
-    *(replace(case, operation=operation) for case in _SOME for operation in ("max", "mean")),
-    *(replace(case, dtype=dtype) for case in _SOME for dtype in ("float64", "float16", "bfloat16")),
-    *(replace(case, spread=spread, grouped=True) for case in _SOME for spread in SPREADS[:3]),
+    *(replace(case, spread=spread) for case in SUM_OF_WIDTH.values() for spread in _ALL_SPREADS),
+    *(replace(SUM_OF_WIDTH[width], segments=1000) for width in (1, 3)),
+    *(replace(case, operation=operation) for case in MAIN_SUMS for operation in ("max", "mean")),
+    *(replace(case, dtype=dtype) for case in MAIN_SUMS for dtype in ("float64", "float16", "bfloat16")),
+    *(replace(case, spread=spread, grouped=True) for case in MAIN_SUMS for spread in _MAIN_SPREADS),
 ]
-BAGS = [Bags(1_000_000, width, 1_000_000, 50_000, spread) for width in (16, 64) for spread in SPREADS[:2]]
-_SQUARE = Matmul(100_000, 100_000, 64, 2_000_000, "Zipf")
-_UNIFORM_SQUARE = replace(_SQUARE, spread="uniform")
+BAGS = [replace(WIDE_BAGS, width=width, spread=spread) for width in (16, 64) for spread in ("uniform", "Zipf")]
 MATMULS = [
     replace(case, adjoint=adjoint)
     for case in (
         Matmul(2430, 615, 857, 65_779, "2% of rows"),
-        _UNIFORM_SQUARE,
-        _SQUARE,
+        SQUARE_MATMUL,
+        ZIPF_MATMUL,
         Matmul(500_000, 500_000, 1, 10_000_000, "uniform"),
         Matmul(500_000, 500_000, 1, 10_000_000, "Zipf"),
     )
     for adjoint in (False, True)
 ]
-CROPS = [
-    Crop(operation, *sizes)
-    for sizes in ((2, (100, 152, 256), 512, 14), (8, (480, 640, 3), 64, 112))
-    for operation in ("crop", "image gradient", "box gradient")
+CROPS = [*_with_gradients(FEATURE_CROP), *_with_gradients(PHOTO_CROP)]
+GRADIENTS = [
+    GRAPH,
+    replace(GRAPH, spread="Zipf"),
+    *(replace(GRAPH, operation=operation) for operation in ("mean", "max")),
+    *(Softmax(1_000_000, 8, 100_000, spread) for spread in ("uniform", "Zipf")),
 ]
-_GRAPH = Training(1_000_000, 64, 100_000)
-TRAINING = [_GRAPH, replace(_GRAPH, spread="Zipf"), replace(_GRAPH, operation="mean"), replace(_GRAPH, operation="max")]
-SOFTMAXES = [Softmax(1_000_000, 8, 100_000, spread) for spread in SPREADS[:2]]
-FOR_EXACT = [
-    *(replace(BY_WIDTH[width], spread=spread) for width in (1, 3, 16, 64) for spread in SPREADS[:3]),
-    *(replace(case, spread=spread, dtype="float64") for case in _SOME for spread in SPREADS[:3]),
-    replace(BY_WIDTH[1], segments=1000),
-    *(replace(BY_WIDTH[width], spread="one segment") for width in (1, 64)),
-    _UNIFORM_SQUARE,
+TRAINING_STEPS = [
+    SMALL_GRAPH.scaled(edges / SMALL_GRAPH.edges)
+    for edges in (50, 160, 500, 1600, 5000, 16_000, 50_000, 160_000, 500_000, 1_000_000)
+]
+VARIED = [*SUM_OF_WIDTH.values(), SORTED_SUM, WIDE_BAGS, SQUARE_MATMUL, *_with_gradients(FEATURE_CROP), GRAPH]
+EXACT_SUMS = [
+    *(replace(SUM_OF_WIDTH[width], spread=spread) for width in (1, 3, 16, 64) for spread in _MAIN_SPREADS),
+    *(replace(case, spread=spread, dtype="float64") for case in MAIN_SUMS for spread in _MAIN_SPREADS),
+    replace(SUM_OF_WIDTH[1], segments=1000),
+    *(replace(SUM_OF_WIDTH[width], spread="one segment") for width in (1, 64)),
+    SQUARE_MATMUL,
 ]
 
-# One or two of each family.
-TYPICAL = [BY_WIDTH[1], BY_WIDTH[64], replace(BY_WIDTH[64], spread="sorted"), BAGS[2], _SQUARE, *CROPS[:3]]
-CHARTED = [*_SOME, replace(BY_WIDTH[64], spread="Zipf"), *TYPICAL[2:], _GRAPH]
-FOR_FIRST_CALL = [case.scaled(0.01) for case in TYPICAL]
-FOR_MEMORY = [
-    *TYPICAL,
-    BY_WIDTH[3],
-    replace(BY_WIDTH[64], spread="Zipf"),
+_ONE_OF_EACH: list[Case] = [SORTED_SUM, WIDE_BAGS, ZIPF_MATMUL, *_with_gradients(FEATURE_CROP)]
+_TYPICAL = [SUM_OF_WIDTH[1], SUM_OF_WIDTH[64], *_ONE_OF_EACH]
+CHARTED = [*MAIN_SUMS, ZIPF_SUM, *_ONE_OF_EACH, GRAPH]
+FIRST_CALLS = [case.scaled(0.01) for case in _TYPICAL]
+MEMORY = [
+    *_TYPICAL,
+    SUM_OF_WIDTH[3],
+    ZIPF_SUM,
     Reduction(100_000, 2048, 1, dtype="float16"),
-    *(replace(case, exact=True) for case in (*_SOME, BY_WIDTH[3], replace(BY_WIDTH[64], spread="sorted"))),
-    replace(BY_WIDTH[64], spread="Zipf", dtype="float64", exact=True),
-    CROPS[4],
+    *(replace(case, exact=True) for case in (*MAIN_SUMS, SUM_OF_WIDTH[3], SORTED_SUM)),
+    replace(ZIPF_SUM, dtype="float64", exact=True),
+    replace(PHOTO_CROP, operation="image gradient"),
     Crop("image gradient", 1, (2, 2, 1024), 1000, 7),
 ]
-
-
-def _changed(case: Case, **changes: Any) -> Case:
-    if not all(hasattr(case, field) for field in changes) or getattr(case, "spread", None) != "uniform":
-        raise NotImplementedError("the case does not vary that way")
-    return replace(case, **changes)
-
-
-def _tenfold(case: Case) -> Case:
-    """Ten times the rows, entries or boxes, in the same number of segments or the same images."""
-    if getattr(case, "width", 1) not in (1, 64):
-        raise NotImplementedError("one or two of each family are enough")
-    return replace(case, **{case.grows: 10 * getattr(case, case.grows)})
-
-
-VARIED = [*BY_WIDTH.values(), TYPICAL[2], BAGS[2], _UNIFORM_SQUARE, *CROPS[:3], _GRAPH]
-VARIATIONS: dict[str, Callable[[Case], Case]] = {
-    "usual": lambda case: case,
-    **{name: functools.partial(_changed, dtype=name) for name in ("float16", "bfloat16")},
-    **{name: functools.partial(_changed, spread=name) for name in ("Zipf", "one segment", "mostly empty")},
-    "Segments": functools.partial(_changed, grouped=True),
-    "ten times the size": _tenfold,
-}

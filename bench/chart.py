@@ -10,7 +10,7 @@ def draw(run: Run, path: Path) -> None:
     import matplotlib.pyplot as plt
 
     raced = {each["case"]: peer for each in run["results"] if (peer := best_peer(each))}
-    charted = {name: raced[name] for name in map(repr, catalogue.CHARTED) if name in raced} or raced
+    charted = {case.name: raced[case.name] for case in catalogue.CHARTED if case.name in raced} or raced
     figure, axes = plt.subplots(figsize=(9, 1.3 + 0.32 * len(charted)), layout="constrained")
     bars = axes.barh(list(charted), [ratio for _, ratio in charted.values()], color="#2a78b5")
     axes.bar_label(bars, [f" {ratio:.1f} x {name}" for name, ratio in charted.values()])

@@ -1,4 +1,4 @@
-"""How a call is timed and weighed on each device, and what that device is."""
+"""How a call is timed on each device, and what that device is."""
 
 import functools
 import os
@@ -6,13 +6,14 @@ import platform
 import re
 import statistics
 import time
-import tracemalloc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+import segred
 
 
 class HostClock:
@@ -43,7 +44,10 @@ class DeviceClock:
     """Events on the default stream. A contestant that uses another stream waits for it before it returns."""
 
     def __init__(self) -> None:
-        from segred.cuda._numba import cuda
+        # This must come first: with NumPy 2.5, numba.cuda can be imported only after segred has loaded it.
+        if not segred.cuda.is_available():
+            raise NotImplementedError("there is no GPU")
+        from numba import cuda
 
         self._cuda, self._eviction = cuda, None
 
@@ -78,11 +82,3 @@ def copy_bandwidth(device: str, size: int) -> float:
     clock = CLOCKS[device]()
     copy = clock.copier(size)
     return 2 * size / statistics.median(clock.time(copy) for _ in range(7))
-
-
-def peak_bytes(call: Callable[[], Any]) -> tuple[int, Any]:
-    """Return also the call's result. Kernels allocate nothing themselves, and NumPy reports every array."""
-    tracemalloc.start()
-    result, peak = call(), tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak, result

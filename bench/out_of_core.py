@@ -1,8 +1,8 @@
 """A Dask sum over generated data that is four times the workers' combined memory limit, beside flox."""
 
+import dataclasses
 import functools
 import importlib.util
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 import segred
 
 from .cases import Reduction
+from .peers import Call
 
 _WORKERS, _WORKER_BYTES, _CHUNK_BYTES = 2, 10**9, 32 * 10**6
 CASES = [
@@ -53,14 +54,14 @@ def _expected(case: Reduction) -> Any:
     return _client().compute(_lazy_sum(case, "nondeterministic")).result()
 
 
-def prepare(case: Reduction, name: str) -> Callable[[], Any]:
+def _checked_sum(case: Reduction, name: str, want: Any) -> None:
+    got = _client().compute(_lazy_sum(case, name)).result()
+    np.testing.assert_allclose(got, want, rtol=1e-2, atol=1e-4 * abs(want).max())
+
+
+def prepare(case: Reduction, device: str, name: str) -> Call:
     if not all(map(importlib.util.find_spec, ["distributed", *["flox"] * (name == "flox")])):
         raise NotImplementedError("distributed, or flox, is not installed")
-
-    want = _expected(case)
-
-    def call() -> None:
-        got = _client().compute(_lazy_sum(case, name)).result()
-        np.testing.assert_allclose(got, want, rtol=1e-2, atol=1e-4 * abs(want).max())
-
-    return call
+    smaller = dataclasses.replace(case, rows=case.rows // 16)  # enough to warm the workers up
+    _checked_sum(smaller, name, _expected(smaller))
+    return functools.partial(_checked_sum, case, name, _expected(case))

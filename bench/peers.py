@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from .cases import Case
 
 OURS = "segred"
+Call = Callable[[], Any]
 
 
 class Peer(NamedTuple):
@@ -40,16 +41,16 @@ PEERS = {
         "cuSPARSE": Peer("with_scipy", "cupy", "cuda"),
     },
 }
+NAMES = list(dict.fromkeys(name for on_device in PEERS.values() for name in on_device))
 
 
-def prepare(case: Case, device: str, name: str) -> Callable[[], Any]:
-    """Return a contestant's call. As asv expects, a `NotImplementedError` means that it cannot take part."""
+def prepare(case: Case, device: str, name: str) -> Call:
+    """Return a contestant's call. A `NotImplementedError` means that it cannot take part."""
     peer = PEERS[device].get(name)
     if peer is None or not importlib.util.find_spec(peer.needs):
         raise NotImplementedError(f"{name} is not available on {device}")
-    builder = getattr(
-        importlib.import_module(f".libraries.{peer.module}", __package__), type(case).__name__.lower(), None
-    )
+    library = importlib.import_module(f".libraries.{peer.module}", __package__)
+    builder = getattr(library, type(case).__name__.lower(), None)
     if builder is None:
         raise NotImplementedError(f"{name} has no such operation")
     return builder(case, peer)

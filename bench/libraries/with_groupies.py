@@ -1,16 +1,13 @@
 """numpy-groupies, with its Numba loops."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 from numpy_groupies.aggregate_numba import aggregate
 
 from ..cases import Reduction
-from ..peers import Peer
+from ..peers import Call, Peer
 
 
-def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
+def reduction(case: Reduction, peer: Peer) -> Call:
     data, ids = case.inputs()
     if data.itemsize == 2:
         raise NotImplementedError("Numba has no half types")

@@ -1,15 +1,14 @@
 """NumPy: reduceat for sorted ids, and ufunc.at for unsorted scalars."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..cases import Reduction
-from ..peers import Peer
+from ..peers import Call, Peer
 
 
-def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
+def reduction(case: Reduction, peer: Peer) -> Call:
     (data, ids), is_max = case.inputs(), case.operation == "max"
     if data.itemsize == 2 or (case.width > 1 and case.spread != "sorted"):
         raise NotImplementedError("NumPy has no quick loop for this")

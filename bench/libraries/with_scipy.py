@@ -1,16 +1,15 @@
 """SciPy's sparse products, or on a GPU cuSPARSE's through CuPy. A segment sum is a product with a matrix of ones."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from ..cases import Bags, Matmul, Reduction
-from ..peers import Peer
+from ..peers import Call, Peer
 
 
-def _product(a: Any, b: Any, peer: Peer) -> Callable[[], Any]:
+def _product(a: Any, b: Any, peer: Peer) -> Call:
     if peer.device == "cuda":
         import cupy
         import cupyx.scipy.sparse
@@ -20,7 +19,7 @@ def _product(a: Any, b: Any, peer: Peer) -> Callable[[], Any]:
     return lambda: a @ b
 
 
-def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
+def reduction(case: Reduction, peer: Peer) -> Call:
     data, ids = case.inputs()
     if case.operation != "sum" or data.itemsize == 2:
         raise NotImplementedError("this is no product of SciPy's")
@@ -32,7 +31,7 @@ def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
     return _product(a.tocsr() if by_rows else a, data, peer)
 
 
-def bags(case: Bags, peer: Peer) -> Callable[[], Any]:
+def bags(case: Bags, peer: Peer) -> Call:
     table, indices, ids = case.inputs()
     arrays = (
         np.ones(case.lookups, table.dtype),
@@ -42,5 +41,5 @@ def bags(case: Bags, peer: Peer) -> Callable[[], Any]:
     return _product(scipy.sparse.csr_array(arrays, (case.bags, case.table)), table, peer)
 
 
-def matmul(case: Matmul, peer: Peer) -> Callable[[], Any]:
-    return _product(case.for_peers(), case.inputs()[3], peer)
+def matmul(case: Matmul, peer: Peer) -> Call:
+    return _product(*case.for_peers(), peer)

@@ -1,18 +1,17 @@
 """TensorFlow's own kernels on the CPU, in their default mode. With XLA it would be JAX again."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from ..cases import Bags, Crop, Matmul, Reduction
-from ..peers import Peer
+from ..peers import Call, Peer
 
 tf.config.set_visible_devices([], "GPU")
 
 
-def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
+def reduction(case: Reduction, peer: Peer) -> Call:
     data, ids = map(tf.constant, case.inputs())
     missing = [[0, case.segments - 1 - int(ids[-1])], *[[0, 0]] * len(case.row_shape)]
 
@@ -26,18 +25,19 @@ def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
     return lambda: reduce(data, ids)
 
 
-def bags(case: Bags, peer: Peer) -> Callable[[], Any]:
+def bags(case: Bags, peer: Peer) -> Call:
     table, indices, ids = map(tf.constant, case.inputs())
     return lambda: tf.sparse.segment_sum(table, indices, ids, num_segments=case.bags)
 
 
-def matmul(case: Matmul, peer: Peer) -> Callable[[], Any]:
-    a, b = case.for_peers().tocoo(), case.inputs()[3]
+def matmul(case: Matmul, peer: Peer) -> Call:
+    csr, b = case.for_peers()
+    a = csr.tocoo()
     tensor, dense = tf.SparseTensor(np.stack(a.coords, 1), a.data, a.shape), tf.constant(b.reshape(len(b), -1))
     return lambda: tf.reshape(tf.sparse.sparse_dense_matmul(tensor, dense), (-1, *b.shape[1:]))
 
 
-def crop(case: Crop, peer: Peer) -> Callable[[], Any]:
+def crop(case: Crop, peer: Peer) -> Call:
     image, boxes, indices, grads = map(tf.constant, case.inputs())
     function, arguments = {
         "crop": (tf.raw_ops.CropAndResize, {"image": image, "crop_size": tf.constant([case.side] * 2)}),

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..cases import Bags, Case, Matmul, Reduction, Softmax, Training
-from ..peers import Peer
+from ..peers import Call, Peer
 
 torch.utils.deterministic.fill_uninitialized_memory = False
 
@@ -21,7 +21,7 @@ def _tensor(array: Any, peer: Peer) -> torch.Tensor:
     return torch.from_numpy(array).to(peer.device)
 
 
-def _in_mode(call: Callable[[], Any], peer: Peer) -> Callable[[], Any]:
+def _in_mode(call: Call, peer: Peer) -> Call:
     def in_mode() -> Any:
         torch.use_deterministic_algorithms(True)
         try:
@@ -43,7 +43,7 @@ def _scatter(operation: str, data: torch.Tensor, ids: torch.Tensor, segments: in
     return total / data.new_zeros(segments).index_add_(0, ids, data.new_ones(len(ids))).clamp(min=1).view(column)
 
 
-def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
+def reduction(case: Reduction, peer: Peer) -> Call:
     data, ids = (_tensor(each, peer) for each in case.inputs())
     if case.spread == "sorted" and peer.deterministic:
         offsets = torch.searchsorted(ids, torch.arange(case.segments + 1, dtype=ids.dtype, device=ids.device))
@@ -53,34 +53,36 @@ def reduction(case: Reduction, peer: Peer) -> Callable[[], Any]:
     return _in_mode(lambda: _scatter(case.operation, data, ids, case.segments), peer)
 
 
-def bags(case: Bags, peer: Peer) -> Callable[[], Any]:
+def bags(case: Bags, peer: Peer) -> Call:
     table, indices, ids = case.inputs()
     starts = np.searchsorted(ids, np.arange(case.bags)).astype(np.int32)
     table, indices, starts = (_tensor(each, peer) for each in (table, indices, starts))
     return _in_mode(lambda: torch.nn.functional.embedding_bag(indices, table, starts, mode="sum"), peer)
 
 
-def matmul(case: Matmul, peer: Peer) -> Callable[[], Any]:
-    a, b = case.for_peers(), _tensor(case.inputs()[3], peer)
+def matmul(case: Matmul, peer: Peer) -> Call:
+    a, b = case.for_peers()
+    dense = _tensor(b, peer)
     with warnings.catch_warnings(action="ignore"):
         tensor = torch.sparse_csr_tensor(*(_tensor(each, peer) for each in (a.indptr, a.indices, a.data)), a.shape)
-    return _in_mode(lambda: tensor @ b, peer)
+    return _in_mode(lambda: tensor @ dense, peer)
 
 
-def backward_of(forward: Callable[..., torch.Tensor], case: Case, peer: Peer) -> Callable[[], Any]:
+def backward_of(forward: Callable[..., torch.Tensor], case: Case, peer: Peer) -> Call:
+    """The call returns the forward result and the gradient, so that both are checked."""
     primal, *ids, cotangent = (_tensor(each, peer) for each in case.inputs())
     arguments = primal.requires_grad_(), *(each.long() for each in ids)
-    return lambda: torch.autograd.grad(forward(*arguments), primal, cotangent)[0]
+    return lambda: (out := forward(*arguments), *torch.autograd.grad(out, primal, cotangent))
 
 
-def training(case: Training, peer: Peer) -> Callable[[], Any]:
+def training(case: Training, peer: Peer) -> Call:
     def forward(nodes: torch.Tensor, sources: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return _scatter(case.operation, nodes.index_select(0, sources), targets, case.nodes)
 
     return _in_mode(backward_of(forward, case, peer), peer)
 
 
-def softmax(case: Softmax, peer: Peer) -> Callable[[], Any]:
+def softmax(case: Softmax, peer: Peer) -> Call:
     def forward(scores: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         powers = (scores - _scatter("max", scores.detach(), ids, case.nodes).index_select(0, ids)).exp()
         return powers / _scatter("sum", powers, ids, case.nodes).index_select(0, ids)

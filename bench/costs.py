@@ -1,0 +1,44 @@
+"""What a case costs segred besides a warm call's time: memory, and a new process's first call."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+from . import peers
+from .cases import Case
+
+PEAK, SCRATCH = "Peak, with the result", "Scratch"
+FIRST_CALLS = "Compiling", "From the disk cache"
+_SCRIPT = """
+import pickle, sys, time
+from bench import peers
+call = peers.prepare(*pickle.load(sys.stdin.buffer))
+start = time.perf_counter()
+call()
+print(time.perf_counter() - start)
+"""
+
+
+def memory(case: Case, device: str) -> dict[str, float]:
+    """Kernels allocate nothing themselves, and NumPy reports every array to tracemalloc."""
+    call = peers.prepare(case, device, peers.OURS)
+    call()
+    tracemalloc.start()
+    result, (_, peak) = call(), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return {PEAK: peak, SCRATCH: peak - result.nbytes}
+
+
+def first_call(case: Case, device: str) -> dict[str, float]:
+    """Two new processes share a cache that starts empty. The import is not counted."""
+    command, job = [sys.executable, "-c", _SCRIPT], pickle.dumps((case, device, peers.OURS))
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+        return {
+            name: float(subprocess.check_output(command, input=job, env=environment, cwd=Path(__file__).parents[1]))
+            for name in FIRST_CALLS
+        }
