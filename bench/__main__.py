@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-from . import chart, report, runner
+from . import chart, report, runner, sweep
 from .peers import PEERS
 
 _QUICK_SCALE, _QUICK_ROUNDS = 0.02, 2
@@ -48,6 +48,9 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--show", type=saved_run, metavar="JSON", help="write an earlier run's report instead")
     parser.add_argument("--compare", type=saved_run, nargs=2, metavar=("OLD", "NEW"), help="fail on a regression")
     parser.add_argument("--threshold", type=float, default=1.25, help="the ratio that counts as a regression")
+    parser.add_argument(
+        "--sweep", type=expression, nargs="?", const="", metavar="CONSTANTS", help="time other CUDA tuning instead"
+    )
     return parser
 
 
@@ -65,6 +68,13 @@ def main() -> int:
     rounds = arguments.rounds or (_QUICK_ROUNDS if arguments.quick else defaults.rounds)
     settings = runner.Settings(arguments.device, arguments.filter, scale, math.ceil(rounds), arguments.seconds)
     arguments.output.mkdir(parents=True, exist_ok=True)
+    if arguments.sweep is not None:
+        runner.require_gpu()
+        with (arguments.output / "sweep.md").open("w") as file:
+            for line in sweep.table(sweep.run(arguments.sweep, scale, settings.rounds)):
+                print(line)
+                print(line, file=file, flush=True)
+        return 0
     run = arguments.show or runner.run(settings)
     if not arguments.show:
         (arguments.output / "results.json").write_text(json.dumps(run, indent=1) + "\n")

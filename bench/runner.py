@@ -57,10 +57,15 @@ def breadth_first(jobs: dict[str, Job]) -> list[str]:
     return sorted(turns, key=turns.__getitem__)
 
 
+def require_gpu() -> None:
+    if not segred.cuda.is_available():
+        raise SystemExit("there is no GPU that segred can use; segred.cuda.to_device([0]) says why")
+
+
 def run(settings: Settings) -> dict[str, Any]:
     deadline, jobs = time.monotonic() + settings.seconds, select(settings.device, settings.pattern)
-    if settings.device == "cuda" and not segred.cuda.is_available():
-        raise SystemExit("there is no GPU that segred can use; segred.cuda.to_device([0]) says why")
+    if settings.device == "cuda":
+        require_gpu()
     bandwidth = copy_bandwidth(settings.device, max(1 << 20, int(_COPIED_BYTES * settings.scale)))
     results, errors = {}, {}
     with contextlib.suppress(KeyboardInterrupt), tqdm(breadth_first(jobs), unit="case") as progress:

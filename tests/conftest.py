@@ -130,6 +130,27 @@ def fresh_plans(monkeypatch):
 
 
 @pytest.fixture
+def kernels(monkeypatch, fresh_plans):
+    """The names of the CUDA kernels that are launched. No plan is kept, so each launch is traced."""
+    from segred.cuda._launch import Launcher
+
+    names, emit = [], Launcher._emit_launch
+
+    def note(device, kernel, *args):
+        names.append(kernel.function.__name__)
+        emit(device, kernel, *args)
+
+    monkeypatch.setattr(plans.Plan, "extended", lambda plan, trace: plan)
+    monkeypatch.setattr(Launcher, "_emit_launch", note)
+    return names
+
+
+@pytest.fixture
+def gpu():
+    return Device("cuda")
+
+
+@pytest.fixture
 def settings(monkeypatch, fresh_plans):
     """The setting of each primitive that runs. No plan is kept, so each is traced."""
     seen, resolve = [], tracer.Tracer._is_deterministic

@@ -160,18 +160,24 @@ _POSITIONAL_RULES: dict[str, Callable[..., Vec]] = {
 }
 
 
+def apply_rule(rule: str, out: DType, *operands: Vec) -> Vec:
+    return _RULES[rule](out, *operands)
+
+
+def of_dropped_term(target: Target, rule: str, out: DType, count: int) -> Vec:
+    """Return 0, or the log of that."""
+    return target.constant(-math.inf if rule == "subtract log" else 0, widened(out), count).astype(out)
+
+
 def between_term_and_segment(rule: str, out: DType, x: Vec, value: Vec, position: Vec, dropped: Vec) -> Vec:
-    """Apply a rule to a term and its segment's value. A dropped term gets 0, or the log of that."""
+    """Apply a rule to a term and its segment's value."""
 
     def applied() -> Vec:
         if rule in _RULES:
             return _RULES[rule](out, x, value)
         return _POSITIONAL_RULES[rule](out, x, value, position.repeat(len(x)))
 
-    def nothing() -> Vec:
-        return x.target.constant(-math.inf if rule == "subtract log" else 0, widened(out), len(x)).astype(out)
-
-    return x.target.choose(dropped, nothing, applied, likely=False)
+    return x.target.choose(dropped, lambda: of_dropped_term(x.target, rule, out, len(x)), applied, likely=False)
 
 
 _OPERANDS, _AXES = 3, 4

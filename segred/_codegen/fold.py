@@ -8,7 +8,7 @@ from numba import types
 from segred._codegen import exact, rules
 from segred._codegen.binding import Compiler, VecType, namespace
 from segred._codegen.elementwise import between_term_and_segment
-from segred._codegen.vec import Memory, Target, Vec, where
+from segred._codegen.vec import Memory, Target, Vec, joined, where
 from segred._core.dtypes import FLOAT64, UINT8, DType, unsigned, widened
 from segred._core.records import Fold, Terms
 
@@ -26,6 +26,8 @@ class Variant(NamedTuple):
     row_shift: int = 0
     packed: bool = False  # whether the data is adjacent rows with no outer axis, each a single value
     rule: str | None = None  # of a gather: an elementwise rule that takes the place of the multiplication
+    pieces: int = 1  # of a vector that is not adjacent columns, in the data and in the result
+    piece_stride: int = 0  # in columns
 
     @property
     def is_indirect(self) -> bool:
@@ -105,6 +107,15 @@ def fold_arithmetic(compiler: Compiler, variant: Variant) -> Any:
             row < 0, terms.data, element(target, terms, outer_index, row, column), fold.data, vector_width
         )
 
+    def piece_starts(at: Vec) -> list[Vec]:
+        return [at + i * variant.piece_stride for i in range(variant.pieces)]
+
+    def read_vector(target: Target, terms: Any, at: Vec) -> Vec:
+        return joined(*(terms.data.load(each, fold.data, vector_width // variant.pieces) for each in piece_starts(at)))
+
+    def no_row(target: Target) -> Vec:
+        return target.zeros(fold.data, vector_width)
+
     def read_term(target: Target, terms: Any, outer_index: Vec, item: Vec, column: Vec) -> Vec:
         row = unchecked_row(target, terms, item)
         at = element(target, terms, outer_index, row, column)
@@ -157,23 +168,34 @@ def fold_arithmetic(compiler: Compiler, variant: Variant) -> Any:
         """Store a total, a term or a result."""
         memory.store(at * (len(value) // vector_width), value)
 
-    @compiler.bind()
-    def finish(target: Target, out: Memory, at: Vec, total: Vec, count: Vec, epilogue: Any) -> None:
+    @compiler.bind(results)
+    def finished(target: Target, total: Vec, count: Vec, epilogue: Any) -> Vec:
         if fold.exact:
             total, needs_fallback = exact.rounded(fold, total)
             with target.when(needs_fallback, likely=False):
-                epilogue.needs_fallback.store(at.like(0), target.constant(1, UINT8, 1))
-        out.store(at, rules.finish(fold, total, count, epilogue))
+                epilogue.needs_fallback.store(count.like(0), target.constant(1, UINT8, 1))
+        return rules.finish(fold, total, count, epilogue)
+
+    @compiler.bind()
+    def write(target: Target, out: Memory, at: Vec, result: Vec) -> None:
+        for start, piece in zip(piece_starts(at), result.split(variant.pieces), strict=True):
+            out.store(start, piece)
+
+    @compiler.bind()
+    def finish(target: Target, out: Memory, at: Vec, total: Vec, count: Vec, epilogue: Any) -> None:
+        write.rule(target, out, at, finished.rule(target, total, count, epilogue))
 
     weight = VecType(fold.accumulator, weights_at_once)
     return namespace(
-        *(identity, combine, term, selected, load, load_term, store, finish),
+        *(identity, combine, term, selected, load, load_term, store, finished, write, finish),
         compiler.bind(types.int64)(weight_group),
         # The parts of `term`, for kernels that spread them over threads or time.
         compiler.bind(types.int64)(unchecked_row),
         compiler.bind(types.int64)(find_row),
         compiler.bind(types.int64)(element),
         compiler.bind(stored)(read_row_or_zero),
+        compiler.bind(stored)(read_vector),
+        compiler.bind(stored)(no_row),
         compiler.bind(weight)(no_weight),
         compiler.bind(weight)(read_weight),
         compiler.bind(accumulated)(weigh),

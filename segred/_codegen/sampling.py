@@ -50,10 +50,14 @@ def sample_spacing(first: Vec, last: Vec, pixels: Vec, samples: Vec) -> Vec:
     return joined(origin, step, least, where((first <= 1) & (last <= 1), extent, first.like(math.inf)))
 
 
-def position(spacing: Vec, sample: Vec, pixels: Vec) -> Position:
+def coordinate_of(spacing: Vec, sample: Vec) -> Vec:
     origin, step, least, greatest = spacing.split()
     coordinate = origin + sample.astype(FLOAT32) * step
-    coordinate = where(coordinate < least, least, where(coordinate > greatest, greatest, coordinate))
+    return where(coordinate < least, least, where(coordinate > greatest, greatest, coordinate))
+
+
+def position(spacing: Vec, sample: Vec, pixels: Vec) -> Position:
+    coordinate = coordinate_of(spacing, sample)
     inside = (coordinate >= 0) & (coordinate <= _extent(pixels))  # false for the NaN that a huge box may give
     coordinate = where(inside, coordinate, coordinate.like(0))
     low = coordinate.astype(INT64)

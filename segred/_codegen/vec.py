@@ -54,7 +54,7 @@ class Target:
         """Load values, or give zeros and touch no memory."""
         return self.choose(skip, lambda: self.zeros(dtype, count), lambda: memory.load(at, dtype, count))
 
-    def shuffle_xor(self, vector_width: Vec, distance: int, subwarp: int) -> Vec:
+    def shuffle_xor(self, values: Vec, distance: int, subwarp: int) -> Vec:
         """Swap values with the thread whose number differs by the bit `distance`, in an aligned subwarp."""
         raise NotImplementedError
 
@@ -82,8 +82,8 @@ class Target:
                 with side:
                     ends.append((compute(), self.builder.block))
         merged = self.builder.phi(ends[0][0].value.type)
-        for vector_width, block in ends:
-            merged.add_incoming(vector_width.value, block)
+        for end, block in ends:
+            merged.add_incoming(end.value, block)
         return Vec(self, merged, ends[0][0].dtype)
 
     def when(self, test: Vec, likely: bool | None = None) -> Any:
@@ -132,8 +132,8 @@ class Variable:
         return Vec(self.target, self.target.builder.load(self.cell), self.dtype)
 
     @value.setter
-    def value(self, vector_width: Vec) -> None:
-        self.target.builder.store(vector_width.value, self.cell)
+    def value(self, new: Vec) -> None:
+        self.target.builder.store(new.value, self.cell)
 
 
 @dataclass(frozen=True)
@@ -157,8 +157,8 @@ class Memory:
             vector = self.target.builder.insert_element(vector, self.load(at + stride * i, dtype, 1).first, I32(i))
         return Vec(self.target, vector, dtype)
 
-    def store(self, at: Vec, vector_width: Vec) -> None:
-        self.target.store(self.address(at, vector_width.dtype), vector_width.value)
+    def store(self, at: Vec, values: Vec) -> None:
+        self.target.store(self.address(at, values.dtype), values.value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,7 +225,7 @@ class Vec:
     def __lshift__(self, other: Vec | int) -> Vec:
         return self._apply(other, i="shl")
 
-    def __rshift__(self, other: int) -> Vec:
+    def __rshift__(self, other: Vec | int) -> Vec:
         return self._apply(other, i="ashr", u="lshr")
 
     def _compare(self, relation: str, other: Vec | float) -> Vec:

@@ -82,6 +82,7 @@ class Device:
     gather: ModuleType
     scan: ModuleType
     sample: ModuleType
+    softmax: ModuleType | None = None  # without it, the family is made of folds and elementwise rules
 
     def __init__(self, trace: Trace, caller: Caller) -> None:
         self.trace, self._caller = trace, caller

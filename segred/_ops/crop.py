@@ -334,16 +334,18 @@ class ImageGradient(_Sampled, stored_as="image gradient"):
         require_room(device, f"images of image_shape {shape}", shape, FLOAT32, scratch)
         if not crops.depth:
             return [device.empty(shape, FLOAT32)]
-        if self.first is None and (out := device.sample.scatter_image_grad(device, crops, grads, nearest, check)):
-            return [out.reshape(shape)]
-        ids = device.empty((taps,), position_type(pixels))
-        weights = None if nearest else device.empty((1, taps, 1), FLOAT32)
-        device.sample.visit(device, TAPS, crops._replace(out=weights, ids=ids), nearest, check)
-        if not pixels:
-            return [device.empty(shape, FLOAT32)]
-        return [
-            _sum_taps(device, grads, weights, Ids(ids, taps, pixels, may_drop=True, ascending=False)).reshape(shape)
-        ]
+
+        def fold_taps(grads: Array, check: Check | None) -> Array:
+            ids = device.empty((taps,), position_type(pixels))
+            weights = None if nearest else device.empty((1, taps, 1), FLOAT32)
+            device.sample.visit(device, TAPS, crops._replace(out=weights, ids=ids), nearest, check)
+            if not pixels:
+                return device.empty(shape, FLOAT32)
+            return _sum_taps(device, grads, weights, Ids(ids, taps, pixels, may_drop=True, ascending=False))
+
+        if self.first is not None:
+            return [fold_taps(grads, check).reshape(shape)]
+        return [device.sample.scatter_image_grad(device, crops, grads, nearest, check, fold_taps).reshape(shape)]
 
 
 class BoxGradient(_Sampled, stored_as="box gradient"):

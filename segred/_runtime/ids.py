@@ -166,7 +166,9 @@ class DeviceIds:
         if self._values is None:
             given = self.ids.values
             self._values = self.from_grouping() if given is None else flat_integers(self._device, given.array)
-        return Ids(self._values, self.count, self.bound, self.ids.rule.may_drop, self.ascending)
+        return Ids(
+            self._values, self.count, self.bound, self.ids.rule.may_drop, self.ascending, self.ids.rule.may_exceed
+        )
 
     def from_grouping(self) -> Array:
         """Return new ids, with -1 for each term that the grouping drops."""
@@ -193,7 +195,7 @@ class DeviceIds:
         if self.ids.values is None:
             offsets = flat_integers(device, self.ids.given.array)
             return [Ids(offsets, offsets.size, LARGEST_INT, may_drop=True, ascending=True)]
-        own = self.flat()._replace(ascending=rule.ascending, may_exceed=rule.may_exceed)
+        own = self.flat()._replace(ascending=rule.ascending)
         if grouped is None:
             return [own]
         offsets = flat_integers(device, grouped.offsets.array)

@@ -87,3 +87,8 @@ def _fits(key: tuple[Any, ...], arguments: tuple[Any, ...]) -> bool:
 def _call(function: Callable[..., Any], keywords: tuple[str, ...], *arguments: Any) -> Any:
     split = len(arguments) - len(keywords)
     return function(*arguments[:split], **dict(zip(keywords, arguments[split:], strict=True)))
+
+
+def forget() -> None:
+    """Drop every plan, after a change to what planners take for constant."""
+    _plans.clear()

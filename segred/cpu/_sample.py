@@ -93,14 +93,21 @@ def _scatter_suits(crops: Crops) -> bool:
     return crops.depth <= _SHALLOW or (outgrows_cache and crops.depth <= _DEEPEST)
 
 
-def scatter_image_grad(device: Device, crops: Crops, grads: Array, nearest: bool, check: Check | None) -> Array | None:
-    """Return the image gradient, unless folding a list of taps is quicker.
+def scatter_image_grad(
+    device: Device,
+    crops: Crops,
+    grads: Array,
+    nearest: bool,
+    check: Check | None,
+    fold_taps: Callable[[Array, Check | None], Array],
+) -> Array:
+    """Return the image gradient. `fold_taps` is the general way to it.
 
     Each task owns a band of the images' rows, and goes through all boxes in order. A pixel whose run is full moves its
     total to a log, whose rows are the terms of the tree's next level.
     """
     if not _scatter_suits(crops):
-        return None
+        return fold_taps(grads, check)
     pixels, depth, room = crops.batch * crops.height * crops.width, crops.depth, 4 * crops.samples // RUN
     rows = as_pixels(device, reshaped(device, grads, (crops.samples, depth)), any_strides=False)
     image, entries = (

@@ -7,7 +7,8 @@ from segred._core.device import Check
 from segred._core.dtypes import INT64, LARGEST_INT, DType
 from segred._core.records import Ids, IdStats, Pointer, Terms
 from segred._core.tracing import ceil_div, minimum
-from segred.cuda._intrinsics import GPU, WARP, WHOLE_WARP, raise_to, report_fault
+from segred.cuda._atomics import raise_to
+from segred.cuda._intrinsics import GPU, WARP, WHOLE_WARP, report_fault
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._launch import Launcher
 from segred.cuda._numba import cuda

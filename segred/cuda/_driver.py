@@ -28,6 +28,7 @@ class Gpu:
         if not self.context.device.MEMORY_POOLS_SUPPORTED:
             raise RuntimeError(f"segred cannot use GPU {number}: its driver has no memory pools")
         self.memory: int = checked(driver.cuDeviceTotalMem(number))
+        self.multiprocessors: int = self.context.device.MULTIPROCESSOR_COUNT
         self.idle_queues: list[Any] = []
         self.poll_faults: Callable[[int], None] | None = None  # once a call has deferred its checks
         pool = checked(driver.cuDeviceGetMemPool(number))

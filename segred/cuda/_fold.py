@@ -26,7 +26,7 @@ def reduce(device: Launcher, fold: Fold, terms: Terms, by: Ids | Grouping, epilo
     """Return the (outer, segments, width) results."""
     terms = with_data(terms, with_readable_rows(device, terms.data))
     if isinstance(by, Ids):
-        if not device.is_ordered and fold.has_exact_identity:
+        if _fold_atomic.suits(device, fold, terms, by):
             return _fold_atomic.fold_atomically(device, fold, terms, by, epilogue)
         if not by.ascending and _is_scalars(terms):
             # Sorting the values themselves spares a sector's worth of traffic for each.

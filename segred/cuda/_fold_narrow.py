@@ -17,12 +17,10 @@ from segred._core.tracing import ceil_div
 from segred.cuda._intrinsics import GPU, pointer, registers
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._launch import Launcher
-from segred.cuda._merge_partials import IN_FLIGHT, Outputs, first_run, outputs_for, partial_merger
+from segred.cuda._merge_partials import IN_FLIGHT, Outputs, outputs_for, partial_merger
 from segred.cuda._numba import cuda
-
-_THREADS = 256
-_STAGED_BYTES = 24 << 10
-_MOST_WINDOWS = 15
+from segred.cuda._tuning import tuning
+from segred.cuda._windows import padded, staged_elements, tiling, windows_in
 
 
 def suits(fold: Fold, terms: Terms) -> bool:
@@ -30,67 +28,50 @@ def suits(fold: Fold, terms: Terms) -> bool:
 
 
 def _windows(fold: Fold, width: int) -> int:
-    """Return how many windows of `RUN` keys make a tile. Its last run may reach one window further."""
-    return min(_STAGED_BYTES // (RUN * width * fold.accumulator.itemsize) - 1, _MOST_WINDOWS)
+    return windows_in(tuning.narrow_staged_bytes, width * fold.accumulator.itemsize)
 
 
 def fold_narrow(device: Launcher, fold: Fold, terms: Terms, grouping: Grouping, epilogue: Epilogue, out: Array) -> None:
     variant, width = variant_for(fold, terms, 1), int(terms.width)
     compiled = narrow_kernel(variant, width, grouping.offsets.dtype, grouping.order is not None)
     tiles = ceil_div(terms.count + grouping.segments, RUN * _windows(fold, width))
-    to = outputs_for(device, variant, terms, grouping, epilogue, out)
+    to = outputs_for(device, variant, terms.count, width, grouping, epilogue, out)
     device.launch(compiled, tiles, terms, grouping, to)
-
-
-def _padded(element: int) -> int:
-    """Spread the starts of runs whose length is a power of two over all banks."""
-    return element + (element >> 5) + (element >> 10)
 
 
 @functools.cache
 def narrow_kernel(variant: Variant, width: int, position: DType, permuted: bool) -> Kernel:
     ops, tree, accumulator = fold_arithmetic(GPU, variant), partial_merger(variant), variant.fold.accumulator
-    windows = _windows(variant.fold, width)
-    marks, staged_bytes = windows + 1, _padded((windows + 1) * RUN * width) * accumulator.itemsize
-    declare_batch, padded = registers(VecType(accumulator, 1), IN_FLIGHT), GPU.function(_padded)
+    threads, windows = tuning.narrow_threads, _windows(variant.fold, width)
+    tiles, staged_bytes = tiling(windows), staged_elements(windows, width) * accumulator.itemsize
+    declare_batch = registers(VecType(accumulator, 1), IN_FLIGHT)
 
-    @kernel(_THREADS, (variant, width, permuted), offsets=position, order=position, arrivals=INT32)
+    @kernel(threads, (variant, width, permuted), offsets=position, order=position, arrivals=INT32)
     def fold_narrow_rows(terms: Terms, grouping: Grouping, to: Outputs) -> None:
         staged, batch = pointer(cuda.shared.array(staged_bytes, uint8, alignment=16)), declare_batch()
-        mark_segments, mark_starts = pointer(cuda.shared.array(marks, int64)), pointer(cuda.shared.array(marks, int64))
-        offsets, thread = grouping.offsets, cuda.threadIdx.x
-        if thread < marks:
-            key = (cuda.blockIdx.x * windows + thread) * RUN
-            mark_segments[thread], mark_starts[thread] = first_run(offsets, grouping.segments, key)
-        cuda.syncthreads()
-
-        first, stop = mark_starts[0], mark_starts[windows]
-        elements, element = int32((stop - first) * width), int64(thread)
-        while element < elements:
+        tile, thread = tiles.find_tile(grouping, cuda.blockIdx.x), cuda.threadIdx.x
+        first, elements, element = tile.first, int32((tile.stop - tile.first) * width), int64(thread)
+        element -= 0 if permuted else first * width & 7  # so that a warp reads whole sectors
+        while max(element, 0) < elements:
             for k in range(IN_FLIGHT):
-                nth = uint32(min(element + k * _THREADS, elements - 1))
+                nth = uint32(min(element + k * threads if k else max(element, 0), elements - 1))
                 row = int64(nth // uint32(width))
                 item, column = grouping.order[first + row] if permuted else first + row, nth - row * width
                 batch[k] = ops.term(terms, 0, item, column, ops.weight_group(terms, column))
             for k in range(IN_FLIGHT):
-                if element + k * _THREADS < elements:
-                    ops.store(staged, padded(element + k * _THREADS), batch[k])
-            element += IN_FLIGHT * _THREADS
+                if element + k * threads < elements and (k or element >= 0):
+                    ops.store(staged, padded(element + k * threads), batch[k])
+            element += IN_FLIGHT * threads
         cuda.syncthreads()
 
-        # A run is a segment's first, or else the first in its window: the run before it took RUN keys.
-        low = mark_segments[0] + (first > offsets[mark_segments[0]])
-        high = mark_segments[windows] + (stop > offsets[mark_segments[windows]])
         job = int64(thread)
-        while job < (windows + high - low) * width:
+        while job < tile.runs * width:
             run = int64(uint32(job) // uint32(width))
-            column, job = job - run * width, job + _THREADS
-            segment = mark_segments[run] if run < windows else low + run - windows
-            origin = int64(offsets[segment])
-            start = mark_starts[run] if run < windows else origin
-            if run < windows and (start == origin or start == mark_starts[run + 1]):
+            column, job = job - run * width, job + threads
+            segment, origin, start = tiles.find_run(grouping, tile, run)
+            if start < 0:
                 continue
-            end, total = int64(offsets[segment + 1]), ops.identity()
+            end, total = int64(grouping.offsets[segment + 1]), ops.identity()
             for row in range(int32(start - first), int32(min(start + RUN, end) - first)):
                 total = ops.combine(total, ops.load_term(staged, padded(uint32(row * width + column))))
             tree.deliver(to, segment * width + column, column, segment, origin, end, start, total)

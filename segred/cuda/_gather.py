@@ -15,9 +15,7 @@ from segred.cuda._intrinsics import GPU, quotient, registers, report_fault
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._launch import Launcher
 from segred.cuda._numba import cuda
-
-_THREADS, _DOT_THREADS = 256, 128
-_BATCH = 4
+from segred.cuda._tuning import tuning
 
 
 def as_table(device: Launcher, array: Array, axis: int, indices: Array, outer: int, width: int) -> tuple[Array, Array]:
@@ -33,7 +31,7 @@ def rows(device: Launcher, terms: Terms, dtype: DType, rule: str | None = None) 
     compiled = gather_kernel(variant_for(fold, terms, vector_width)._replace(rule=rule))
     pieces = out.size // vector_width
     check = None if terms.indices is None else claim_if_narrow(device, terms, index_rule(terms))
-    device.launch(compiled, ceil_div(pieces, _THREADS * _BATCH), terms, out, pieces, check)
+    device.launch(compiled, ceil_div(pieces, compiled.threads * tuning.gather_batch), terms, out, pieces, check)
     return out
 
 
@@ -44,22 +42,23 @@ def _readable(device: Launcher, terms: Terms) -> Terms:
 @functools.cache
 def gather_kernel(variant: Variant) -> Kernel:
     ops, vector_width = fold_arithmetic(GPU, variant), variant.vector_width
-    declare_batch = registers(ops.results, _BATCH)
+    threads, each = tuning.gather_threads, tuning.gather_batch
+    declare_batch = registers(ops.results, each)
 
-    @kernel(_THREADS, variant)
+    @kernel(threads, variant)
     def gather_rows(terms: Terms, out: Pointer, pieces: int, flag: Pointer) -> None:
-        first, batch, faulty = cuda.blockIdx.x * (_THREADS * _BATCH) + cuda.threadIdx.x, declare_batch(), False
-        for k in range(_BATCH):
-            at = min(first + k * _THREADS, pieces - 1) * vector_width
+        first, batch, faulty = cuda.blockIdx.x * (threads * each) + cuda.threadIdx.x, declare_batch(), False
+        for k in range(each):
+            at = min(first + k * threads, pieces - 1) * vector_width
             out_row = quotient(at, terms.width) if terms.width > 1 else at
             outer_index = quotient(out_row, terms.count) if terms.outer > 1 else 0
             item = out_row - outer_index * terms.count
             row = ops.find_row(terms, item)
             faulty |= row < 0
             batch[k] = ops.selected(terms, outer_index, item, row, at - out_row * terms.width)
-        for k in range(_BATCH):
-            if first + k * _THREADS < pieces:
-                ops.store(out, (first + k * _THREADS) * vector_width, batch[k])
+        for k in range(each):
+            if first + k * threads < pieces:
+                ops.store(out, (first + k * threads) * vector_width, batch[k])
         if faulty:
             report_fault(flag)
 
@@ -83,7 +82,7 @@ def row_dots(device: Launcher, left: Terms, right: Terms, groups: int, dtype: DT
 def dot_kernel(variant: DotVariant) -> Kernel:
     step, subwarp = dot_step(GPU, variant), variant.sharing.subwarp
 
-    @kernel(_DOT_THREADS, variant)
+    @kernel(tuning.gather_threads // 2, variant)
     def dot_rows(left: Terms, right: Terms, out: Pointer, size: int, groups: int, width: int) -> None:
         at = quotient(cuda.grid(1), subwarp)
         if at < size:

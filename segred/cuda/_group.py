@@ -7,18 +7,18 @@ from numba import from_dtype, uint32
 from segred._core.arrays import Array
 from segred._core.device import Check
 from segred._core.dtypes import INT64, UINT8, DType, position_type
-from segred._core.records import Grouping, Ids, Pointer, grouping_rules, kernel_rule
+from segred._core.records import Grouping, Ids, Pointer, grouping_rules
 from segred._core.tracing import minimum
 from segred.cuda import _check, _deferred, _sort
+from segred.cuda._atomics import add_to
 from segred.cuda._check import FROM_FAULT, STATS_WORDS, breaks_rule, launch_id_stats
-from segred.cuda._intrinsics import WARP, WHOLE_WARP, add_to, registers, report_fault
+from segred.cuda._intrinsics import WARP, WHOLE_WARP, registers, report_fault
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._launch import Launcher
 from segred.cuda._numba import cuda
 from segred.cuda._queue import Queue
+from segred.cuda._tuning import tuning
 
-_THREADS, _IDS_PER_THREAD = 256, 8
-_LONGEST_GAP = 32  # of empty segments, that one thread fills in
 _MOST_SEARCH_BLOCKS = 4096
 _MOST_WARPS, _LEAST_STRETCH = 8192, 8 * WARP
 
@@ -37,36 +37,46 @@ def check_ids(device: Launcher, check: Check) -> None:
 def by_id(device: Launcher, ids: Ids, payload: Array | None = None) -> Grouping:
     """Group terms by id, dropping those out of range. A payload takes the place of the order, as its values sorted."""
     if ids.ascending:
-        keys, order, check = ids, None, device.claim(kernel_rule(ids))
+        keys, order, check = ids, None, device.claim(ids)
+    elif _sort.finds_offsets(ids):
+        return _sort.group(device, ids, payload)
     else:
         (keys, order), check = _sort.sort(device, ids, payload), None
     # Mark the boundaries in one pass. If that meets disorder or a long gap, search for every offset instead.
     offsets, needs_search = device.empty((ids.bound + 1,), position_type(ids.count)), device.zeros((1,), UINT8)
-    types, blocks = (keys.values.dtype, offsets.dtype), ids.count // (_THREADS * _IDS_PER_THREAD) + 1
+    types, blocks = (
+        (keys.values.dtype, offsets.dtype),
+        ids.count // (tuning.group_threads * tuning.group_ids_per_thread) + 1,
+    )
     device.launch(boundaries_kernel(*types), blocks, keys, offsets, needs_search, check)
     device.launch(
-        search_kernel(*types), minimum(ids.bound // _THREADS + 1, _MOST_SEARCH_BLOCKS), keys, offsets, needs_search
+        search_kernel(*types),
+        minimum(ids.bound // tuning.group_threads + 1, _MOST_SEARCH_BLOCKS),
+        keys,
+        offsets,
+        needs_search,
     )
     return Grouping(offsets, order, ids.bound)
 
 
 @functools.cache
 def boundaries_kernel(id_type: DType, position: DType) -> Kernel:
-    declare_values = registers(from_dtype(id_type), _IDS_PER_THREAD)
+    each, longest_gap = tuning.group_ids_per_thread, tuning.group_longest_gap
+    declare_values = registers(from_dtype(id_type), each)
 
-    @kernel(_THREADS, values=id_type, offsets=position)
+    @kernel(tuning.group_threads, values=id_type, offsets=position)
     def mark_boundaries(ids: Ids, offsets: Pointer, needs_search: Pointer, flag: Pointer) -> None:
         lane = cuda.threadIdx.x & (WARP - 1)
-        first = (cuda.grid(1) - lane) * _IDS_PER_THREAD
+        first = (cuda.grid(1) - lane) * each
         if first > ids.count:
             return
         values = declare_values()
-        for k in range(_IDS_PER_THREAD):
+        for k in range(each):
             i = first + k * WARP + lane
             values[k] = ids.values[i] if i < ids.count else 0
         carried = ids.values[first - 1] if first else values[0]
         faulty = irregular = False
-        for k in range(_IDS_PER_THREAD):
+        for k in range(each):
             # Lane 0 gets the last lane's id, which it needs in the next round.
             i, value = first + k * WARP + lane, values[k]
             passed = cuda.shfl_sync(WHOLE_WARP, value, (lane - 1) & (WARP - 1))
@@ -75,7 +85,7 @@ def boundaries_kernel(id_type: DType, position: DType) -> Kernel:
                 faulty |= i < ids.count and breaks_rule(ids, value, previous)
                 low = min(max(previous, -1), ids.bound) if i else -1
                 high = min(max(value, -1), ids.bound) if i < ids.count else ids.bound
-                if low <= high <= low + _LONGEST_GAP:
+                if low <= high <= low + longest_gap:
                     while low < high:
                         low += 1
                         offsets[low] = i
@@ -91,7 +101,7 @@ def boundaries_kernel(id_type: DType, position: DType) -> Kernel:
 
 @functools.cache
 def search_kernel(id_type: DType, position: DType) -> Kernel:
-    @kernel(_THREADS, values=id_type, offsets=position)
+    @kernel(tuning.group_threads, values=id_type, offsets=position)
     def search_offsets(ids: Ids, offsets: Pointer, needs_search: Pointer) -> None:
         if not needs_search[0]:
             return
@@ -112,6 +122,8 @@ def search_kernel(id_type: DType, position: DType) -> Kernel:
 def offsets_to_ids(device: Launcher, grouping: Grouping, count: int) -> Array:
     """Undo `by_id`: return each term's id, or -1 if it was dropped."""
     ids = device.empty((count,), position_type(grouping.segments))
+    if count:
+        device.command(Queue.fill, ids, 0xFF, ids.nbytes)
     compiled = offsets_to_ids_kernel(grouping.offsets.dtype, ids.dtype)
     device.cover(compiled, count, grouping, grouping.order is not None, count, ids)
     return ids
@@ -119,7 +131,7 @@ def offsets_to_ids(device: Launcher, grouping: Grouping, count: int) -> Array:
 
 @functools.cache
 def offsets_to_ids_kernel(position: DType, id_type: DType) -> Kernel:
-    @kernel(_THREADS, offsets=position, order=position, ids=id_type)
+    @kernel(tuning.group_threads, offsets=position, order=position, ids=id_type)
     def find_ids(grouping: Grouping, permuted: int, count: int, ids: Pointer) -> None:
         at = cuda.grid(1)
         if at < count:
@@ -130,8 +142,8 @@ def offsets_to_ids_kernel(position: DType, id_type: DType) -> Kernel:
                     low = middle
                 else:
                     high = middle - 1
-            # The sort leaves dropped terms after the last segment.
-            ids[grouping.order[at] if permuted else at] = low if low < grouping.segments else -1
+            if 0 <= low < grouping.segments:
+                ids[grouping.order[at] if permuted else at] = low
 
     return find_ids
 
@@ -157,7 +169,7 @@ def unique(device: Launcher, ids: Ids) -> tuple[Array, Grouping]:
 
 @functools.cache
 def changes_kernel(key_type: DType, position: DType) -> Kernel:
-    @kernel(_THREADS, values=key_type, counts=INT64, present=key_type, offsets=position)
+    @kernel(tuning.group_threads, values=key_type, counts=INT64, present=key_type, offsets=position)
     def find_changes(
         keys: Ids, stretch: int, counts: Pointer, total: Pointer, lists: int, present: Pointer, offsets: Pointer
     ) -> None:
@@ -199,7 +211,7 @@ def guarded(device: Launcher, grouping: Grouping, count: int) -> Grouping:
 
 @functools.cache
 def guard_kernel(position: DType) -> Kernel:
-    @kernel(_THREADS, safe=position, offsets=position, stats=INT64)
+    @kernel(tuning.group_threads, safe=position, offsets=position, stats=INT64)
     def guard_offsets(safe: Pointer, offsets: Pointer, size: int, stats: Pointer) -> None:
         if cuda.grid(1) < size:
             safe[cuda.grid(1)] = 0 if stats[FROM_FAULT] else offsets[cuda.grid(1)]

@@ -1,4 +1,4 @@
-"""The GPU's instructions that Python cannot spell. All of this backend's LLVM IR is here."""
+"""The GPU's instructions that Python cannot spell. All of this backend's LLVM IR is here and in `_atomics`."""
 
 import functools
 from collections.abc import Callable
@@ -8,18 +8,17 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from segred._codegen import rules
 from segred._codegen.binding import Compiler, Function, VecType, quotient_of
-from segred._codegen.vec import I8, I32, I64, Memory, Target, Vec, vector_type, where
-from segred._core.dtypes import FLOAT32, INT32, INT64, UINT32, DType, component, is_integral, unsigned
-from segred._core.records import Fold
+from segred._codegen.vec import I8, I32, I64, Memory, Target, Vec, vector_type
+from segred._core.dtypes import INT32, INT64, UINT32, DType
 from segred.cuda._numba import cuda, intrinsic, models, register_model
 
 WARP, WHOLE_WARP = 32, 0xFFFFFFFF
 _I16, _F32, _F64 = ir.IntType(16), ir.FloatType(), ir.DoubleType()
 _REGISTER = {_I16: "h", I32: "r", I64: "l", _F32: "f", _F64: "d"}
 _BYTES = {I8: 1, _I16: 2, I32: 4, I64: 8, _F32: 4, _F64: 8}
-_SUFFIX = {_F32: "f32", _F64: "f64"}
+GLOBAL, SHARED = 1, 3  # address spaces
+SUFFIX = {_F32: "f32", _F64: "f64"}
 
 
 @register_model(VecType)
@@ -28,7 +27,7 @@ class _VecModel(models.PrimitiveModel):
         super().__init__(manager, kind, kind.vector)
 
 
-def _ptx(builder: ir.IRBuilder, text: str, returns: Any, *operands: ir.Value, effects: bool = False) -> ir.Value:
+def ptx(builder: ir.IRBuilder, text: str, returns: Any, *operands: ir.Value, effects: bool = False) -> ir.Value:
     constraints = [f"={_REGISTER[returns]}"] if returns else []
     constraints += [_REGISTER[operand.type] for operand in operands] + ["~{memory}"] * effects
     signature = ir.FunctionType(returns or ir.VoidType(), [operand.type for operand in operands])
@@ -59,14 +58,14 @@ class _Gpu(Target):
     """Every access is aligned to its own size, or to 16 bytes."""
 
     def _map(self, text: str, returns: ir.Type, *vectors: ir.Value) -> ir.Value:
-        return _each(self.builder, functools.partial(_ptx, self.builder, text, returns), *vectors)
+        return _each(self.builder, functools.partial(ptx, self.builder, text, returns), *vectors)
 
     def multiply(self, a: ir.Value, b: ir.Value) -> ir.Value:
         # Neither NVVM nor ptxas fuses an instruction that names its rounding.
-        return self._map(f"mul.rn.{_SUFFIX[a.type.element]} $0, $1, $2;", a.type.element, a, b)
+        return self._map(f"mul.rn.{SUFFIX[a.type.element]} $0, $1, $2;", a.type.element, a, b)
 
     def sqrt(self, value: ir.Value) -> ir.Value:
-        return self._map(f"sqrt.rn.{_SUFFIX[value.type.element]} $0, $1;", value.type.element, value)
+        return self._map(f"sqrt.rn.{SUFFIX[value.type.element]} $0, $1;", value.type.element, value)
 
     def from_float16(self, bits: ir.Value) -> ir.Value:
         return self._map("cvt.f32.f16 $0, $1;", _F32, bits)
@@ -77,17 +76,21 @@ class _Gpu(Target):
     def load(self, address: ir.Value, vector: ir.VectorType) -> ir.Value:
         moved, alignment = _in_words(vector)
         value = self.builder.load(self.builder.bitcast(address, moved.as_pointer()), align=alignment)
-        return self.builder.bitcast(value, vector)
+        return self.builder.bitcast(self._opaque(value, vector), vector)
 
     def store(self, address: ir.Value, value: ir.Value) -> None:
         moved, alignment = _in_words(value.type)
         pointer = self.builder.bitcast(address, moved.as_pointer())
-        self.builder.store(self.builder.bitcast(value, moved), pointer, align=alignment)
+        self.builder.store(self._opaque(self.builder.bitcast(value, moved), value.type), pointer, align=alignment)
 
-    def shuffle_xor(self, vector_width: Vec, distance: int, subwarp: int) -> Vec:
-        lane = _ptx(self.builder, "mov.u32 $0, %laneid;", I32)
+    def _opaque(self, words: ir.Value, vector: ir.VectorType) -> ir.Value:
+        """Hide that words are short elements, which NVVM would move at most four at a time."""
+        return self._map("mov.b32 $0, $1;", I32, words) if vector.count > 4 and _BYTES[vector.element] == 2 else words
+
+    def shuffle_xor(self, values: Vec, distance: int, subwarp: int) -> Vec:
+        lane = ptx(self.builder, "mov.u32 $0, %laneid;", I32)
         mask = self.builder.shl(I32((1 << subwarp) - 1), self.builder.and_(lane, I32(WARP - subwarp)))
-        return _shuffle("bfly", mask, vector_width, I32(distance))
+        return _shuffle("bfly", mask, values, I32(distance))
 
 
 def _shuffle(mode: str, mask: ir.Value, value: Vec, lane: ir.Value) -> Vec:
@@ -114,6 +117,24 @@ def pointer(context: Any, array: types.Array) -> Any:
     return types.CPointer(array.dtype)(array), emit
 
 
+@intrinsic
+def pointer_as(context: Any, address: types.CPointer, kind: types.NumberClass) -> Any:
+    returns = types.CPointer(kind.instance_type)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> ir.Value:
+        return builder.bitcast(values[0], context.get_value_type(returns))
+
+    return returns(address, kind), emit
+
+
+@intrinsic
+def shifted_by(context: Any, address: types.CPointer, count: types.Integer) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> ir.Value:
+        return builder.gep(values[0], [context.cast(builder, values[1], count, types.int64)])
+
+    return address(address, count), emit
+
+
 def registers(kind: types.Type, count: int) -> Function:
     """Return a function that declares `count` values. They stay in registers if all loops over them unroll."""
 
@@ -126,6 +147,11 @@ def registers(kind: types.Type, count: int) -> Function:
     return declare
 
 
+@GPU.function
+def from_lane(value: int, lane: int) -> int:
+    return cuda.shfl_sync(WHOLE_WARP, value, lane)
+
+
 def shuffler(kind: VecType) -> Function:
     """Return `cuda.shfl_sync` for one value of any type."""
 
@@ -136,8 +162,8 @@ def shuffler(kind: VecType) -> Function:
     return shuffle
 
 
-def _global_address(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
-    return builder.ptrtoint(builder.addrspacecast(address, I8.as_pointer(1)), I64)
+def address_in(builder: ir.IRBuilder, address: ir.Value, space: int) -> ir.Value:
+    return builder.ptrtoint(builder.addrspacecast(address, I8.as_pointer(space)), I64)
 
 
 def fresh_loader(dtype: DType, vector_width: int) -> Function:
@@ -146,7 +172,7 @@ def fresh_loader(dtype: DType, vector_width: int) -> Function:
     @GPU.bind(VecType(dtype, vector_width))
     def load_fresh(target: Target, memory: Memory, at: Vec) -> Vec:
         builder, size = target.builder, dtype.itemsize * vector_width
-        address, count = _global_address(builder, memory.address(at, dtype)), min(-(-size // 4), 4)
+        address, count = address_in(builder, memory.address(at, dtype), GLOBAL), min(-(-size // 4), 4)
         operands = f".v{count}.b32 {{{', '.join(f'${i}' for i in range(count))}}}" if count > 1 else f".u{8 * size} $0"
         signature = ir.FunctionType(ir.LiteralStructType([I32] * count) if count > 1 else I32, [I64])
         words = []
@@ -160,104 +186,9 @@ def fresh_loader(dtype: DType, vector_width: int) -> Function:
     return load_fresh
 
 
-def _integer_atomic(operation: str, address: ir.Value, value: Vec) -> ir.Value:
-    builder, operand = value.target.builder, value.first
-    return builder.atomic_rmw(operation, builder.bitcast(address, operand.type.as_pointer()), operand, "monotonic")
-
-
-@GPU.bind(types.int32)
-def count_up(target: Target, counters: Memory, at: Vec) -> ir.Value:
-    """Add 1 to an int32 atomically, and return its old value."""
-    return _integer_atomic("add", counters.address(at, INT32), target.constant(1, INT32, 1))
-
-
-@GPU.bind()
-def add_to(target: Target, cells: Memory, at: Vec, amount: Vec) -> None:
-    _integer_atomic("add", cells.address(at, INT64), amount)
-
-
-@GPU.bind()
-def raise_to(target: Target, cells: Memory, at: Vec, value: Vec) -> None:
-    _integer_atomic("max", cells.address(at, INT64), value)
-
-
 @GPU.bind()
 def report_fault(target: Target, flag: Memory) -> None:
     """Set the flag of a check, unless there is none."""
     address = target.scalar(target.builder.ptrtoint(flag.pointer, I64), INT64)
     with target.when(address.differs(0)):
         flag.store(address.like(0), address.like(1))
-
-
-def atomic_combine(fold: Fold, totals: Memory, at: Vec, term: Vec, vectorised: bool) -> None:
-    """Combine elements of 4 bytes or more into memory, atomically and in no fixed order."""
-    builder = term.target.builder
-    if fold.combine == "add" and term.dtype.kind == "c":
-        at, term = at * 2, term.view(component(term.dtype))
-
-    def one_by_one() -> None:
-        for i, element in enumerate(term.split()):
-            _atomic_combine_one(fold, totals.address(at + i, term.dtype), element)
-
-    if not (vectorised and fold.combine == "add" and term.dtype == FLOAT32 and len(term) in (2, 4)):
-        return one_by_one()
-    risky = functools.reduce(Vec.__or__, map(_needs_subnormals, term.split()))
-    with builder.if_else(risky.first) as (some, none):
-        with some:
-            one_by_one()
-        with none:
-            _float_atomic_add(totals.address(at, FLOAT32), term)
-
-
-def _needs_subnormals(term: Vec) -> Vec:
-    """A float32 atomic add flushes subnormals. With a term this large, no flushed value could have mattered."""
-    return abs(term) < 2.0**-100
-
-
-def _float_atomic_add(address: ir.Value, term: Vec) -> None:
-    builder, values = term.target.builder, [element.first for element in term.split()]
-    operands = ", ".join(f"${i + 1}" for i in range(len(values)))
-    shape, operands = (f".v{len(values)}", f"{{{operands}}}") if len(values) > 1 else ("", operands)
-    text = f"red.global.add{shape}.{_SUFFIX[values[0].type]} [$0], {operands};"
-    _ptx(builder, text, None, _global_address(builder, address), *values, effects=True)
-
-
-def _atomic_combine_one(fold: Fold, address: ir.Value, term: Vec) -> None:
-    builder = term.target.builder
-    if fold.combine == "multiply":
-        _compare_and_swap(fold, address, term)
-    elif is_integral(term.dtype):
-        _integer_atomic("u" * (term.dtype.kind == "u" and fold.combine != "add") + fold.combine, address, term)
-    elif fold.combine != "add":
-        # Floats order as signed integers if positive, and backwards as unsigned ones if not. NaN gets the far end.
-        bits, is_max = term.bits(), fold.combine == "max"
-        bits = where(term.differs(term), bits.like(2 ** (8 * term.dtype.itemsize - is_max) - 1), bits)
-        with builder.if_else((bits >> (8 * term.dtype.itemsize - 1)).equals(0).first) as (positive, negative):
-            with positive:
-                _integer_atomic(fold.combine, address, bits)
-            with negative:
-                _integer_atomic("umin" if is_max else "umax", address, bits)
-    elif term.dtype == FLOAT32:
-        with builder.if_else(_needs_subnormals(term).first) as (tiny, ordinary):
-            with tiny, builder.if_then(term.differs(0).first):
-                _compare_and_swap(fold, address, term)
-            with ordinary:
-                _float_atomic_add(address, term)
-    else:
-        _float_atomic_add(address, term)
-
-
-def _compare_and_swap(fold: Fold, address: ir.Value, term: Vec) -> None:
-    target, builder, word = term.target, term.target.builder, ir.IntType(8 * term.dtype.itemsize)
-    cell = builder.bitcast(address, word.as_pointer())
-    guess, before = builder.load(cell), builder.block
-    again, done = builder.append_basic_block(), builder.append_basic_block()
-    builder.branch(again)
-    builder.position_at_end(again)
-    old = builder.phi(word)
-    new = rules.combine(fold, target.scalar(old, unsigned(term.dtype)).view(term.dtype), term)
-    seen = builder.extract_value(builder.cmpxchg(cell, old, new.bits().first, "monotonic", "monotonic"), 0)
-    old.add_incoming(guess, before)
-    old.add_incoming(seen, builder.block)
-    builder.cbranch(builder.icmp_unsigned("==", seen, old), done, again)
-    builder.position_at_end(done)

@@ -9,10 +9,10 @@ import numpy as np
 
 from segred._core.arrays import Array, Storage, as_ndarray
 from segred._core.device import Caller, Check, Device, Slot, Step
-from segred._core.dtypes import DType
+from segred._core.dtypes import UINT8, DType
 from segred._core.tracing import Symbol, Trace, ceil_div
 from segred.cuda._driver import checked, open_gpu
-from segred.cuda._jit import Kernel
+from segred.cuda._jit import Kernel, gated
 from segred.cuda._numba import driver
 from segred.cuda._queue import Queue, queue_on
 
@@ -30,6 +30,7 @@ class Launcher(Device):
         trace.guard(trace.lookup(self.hardware.is_open))  # a reset ends this path, whose kernels it destroys
         self._queue: Symbol | None = None
         self._stream: Any = 0
+        self._gate: Array | None = None
         self._flag: Symbol | None = None
         self._traced_checks: set[Step] = set()
 
@@ -47,6 +48,8 @@ class Launcher(Device):
 
     def launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
         """A `Check` among the arguments stands for the flag that the kernel sets if it fails."""
+        if self._gate is not None:
+            kernel, arguments = gated(kernel), (self._gate, arguments)
         if blocks:
             step = self.add_step(functools.partial(self._emit_launch, kernel, blocks), *arguments)
             for check in _flattened(arguments):
@@ -56,6 +59,16 @@ class Launcher(Device):
     def cover(self, kernel: Kernel, threads: int, *arguments: Any) -> None:
         """Launch at least `threads` threads."""
         self.launch(kernel, ceil_div(threads, kernel.threads), *arguments)
+
+    def with_fallback(self, attempt: Callable[[Array, Array], None], fallback: Callable[[], Array]) -> Array:
+        """Have an attempt fill the fallback's result. Kernels of the fallback return at once, unless it sets a byte."""
+        gave_up = self._gate = self.zeros((1,), UINT8)
+        earlier, self._steps = self._steps, []
+        out = fallback()
+        later, self._steps, self._gate = self._steps, earlier, None
+        attempt(out, gave_up)
+        self._steps += later
+        return out
 
     def command(self, method: Callable[..., Any], *arguments: Any) -> Step:
         """Call a method of the `Queue`, with the address of each array on the GPU and an ndarray for each other."""

@@ -11,14 +11,17 @@ from segred._codegen import runs
 from segred._codegen.binding import namespace
 from segred._codegen.fold import Variant, fold_arithmetic
 from segred._core.dtypes import INT32, UINT8
-from segred._core.records import RUN, Epilogue, Grouping, Pointer, Terms
-from segred.cuda._intrinsics import GPU, count_up, fresh_loader, registers
+from segred._core.records import RUN, Epilogue, Grouping, Pointer
+from segred.cuda._atomics import count_up
+from segred.cuda._intrinsics import GPU, fresh_loader, registers
 from segred.cuda._launch import Launcher
 from segred.cuda._numba import cuda
+from segred.cuda._tuning import tuning
 
 IN_FLIGHT = 8  # loads that a thread issues before it uses the first
+_PARTIAL_BYTES = 256  # in flight at most
 
-first_run, _first_slot = GPU.function(runs.first_run), GPU.function(runs.first_slot)
+first_run, first_slot = GPU.function(runs.first_run), GPU.function(runs.first_slot)
 
 
 class Outputs(NamedTuple):
@@ -30,10 +33,9 @@ class Outputs(NamedTuple):
 
 
 def outputs_for(
-    device: Launcher, variant: Variant, terms: Terms, grouping: Grouping, epilogue: Epilogue, out: Any
+    device: Launcher, variant: Variant, count: int, cells: int, grouping: Grouping, epilogue: Epilogue, out: Any
 ) -> Outputs:
-    slots = runs.slot_count(grouping.segments, terms.count)
-    cells = terms.outer * terms.width
+    slots = runs.slot_count(grouping.segments, count)
     partials = device.empty((slots, cells, variant.fold.total_bytes), UINT8)
     return Outputs(out, epilogue, partials, device.zeros((slots, cells // variant.vector_width), INT32), cells)
 
@@ -41,7 +43,7 @@ def outputs_for(
 @functools.cache
 def partial_merger(variant: Variant) -> Any:
     ops, vector_width = fold_arithmetic(GPU, variant), variant.vector_width
-    in_flight = IN_FLIGHT * variant.fold.accumulator.itemsize // variant.fold.total_bytes
+    in_flight = max(min(tuning.partials_in_flight, _PARTIAL_BYTES // (vector_width * variant.fold.total_bytes)), 2)
     load_fresh = fresh_loader(ops.totalled.element, vector_width * ops.per_column)
     declare_batch = registers(ops.totalled, in_flight)
 
@@ -50,11 +52,11 @@ def partial_merger(variant: Variant) -> Any:
         if end - origin <= RUN:
             ops.finish(to.out, at, total, end - origin, to.epilogue)
         else:
-            ops.store(to.partials, (_first_slot(segment, origin) + (start - origin) // RUN) * to.cells + cell, total)
+            ops.store(to.partials, (first_slot(segment, origin) + (start - origin) // RUN) * to.cells + cell, total)
 
     def merge_partials(to: Outputs, at: int, cell: int, segment: int, origin: int, end: int, start: int) -> None:
         """Follow `deliver` for a segment of several runs."""
-        batch, slot = declare_batch(), _first_slot(segment, origin)
+        batch, slot = declare_batch(), first_slot(segment, origin)
         index, partial_count, spacing, level = (start - origin) // RUN, (end - origin + RUN - 1) // RUN, 1, 0
         while True:
             size, first = min(RUN, partial_count - (index & -RUN)), slot + (index & -RUN) * spacing

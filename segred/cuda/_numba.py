@@ -1,7 +1,11 @@
 """The one place that imports the CUDA stack."""
 
+import contextlib
+import functools
+import gc
 import importlib
 import importlib.util
+from collections.abc import Iterator
 
 import numpy as np
 from numba import config
@@ -25,10 +29,12 @@ if not hasattr(np, "row_stack"):
 import numba_cuda
 from cuda.bindings import driver, nvjitlink
 from numba import cuda
+from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import dummyarray, nvrtc, nvvm
 from numba.cuda.cudadrv.devicearray import DeviceNDArray
 from numba.cuda.cudadrv.driver import MemoryPointer
 from numba.cuda.cudadrv.driver import Stream as NumbaStream
+from numba.cuda.descriptor import cuda_target
 from numba.cuda.dispatcher import _Kernel as CompiledKernel
 from numba.cuda.extending import intrinsic, models, register_model
 
@@ -46,5 +52,25 @@ __all__ = [
     "nvjitlink",
     "nvrtc",
     "nvvm",
+    "quick_compiling",
     "register_model",
 ]
+
+
+@contextlib.contextmanager
+def quick_compiling() -> Iterator[None]:
+    """Save a quarter of the time: Numba types each operator anew in every round, and its garbage is cheaper in bulk."""
+    with global_compiler_lock:
+        typing, was_collecting = cuda_target.typing_context, gc.isenabled()
+        resolve = typing.resolve_function_type
+        recall = functools.cache(lambda function, arguments: resolve(function, arguments, {}))
+        typing.resolve_function_type = lambda function, arguments, keywords: (
+            resolve(function, arguments, keywords) if keywords else recall(function, tuple(arguments))
+        )
+        gc.disable()
+        try:
+            yield
+        finally:
+            del typing.resolve_function_type
+            if was_collecting:
+                gc.enable()

@@ -9,13 +9,14 @@ from segred._core.device import Check
 from segred._core.layout import with_readable_rows
 from segred._core.records import CROPS, TAPS, Crops, Pointer
 from segred._core.tracing import common_power_of_two, minimum
-from segred.cuda import _deferred
+from segred.cuda import _deferred, _image_grad
 from segred.cuda._intrinsics import GPU, WARP, quotient, report_fault
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._launch import Launcher
 from segred.cuda._numba import cuda
+from segred.cuda._tuning import tuning
 
-_THREADS = 128
+scatter_image_grad = _image_grad.scatter_image_grad
 
 
 def as_pixels(device: Launcher, image: Array, any_strides: bool) -> Array:
@@ -37,15 +38,11 @@ def visit(device: Launcher, job: str, crops: Crops, nearest: bool, check: Check 
     device.cover(compiled, crops.samples * sharing.subwarp, crops, _deferred.flag_for(device, check))
 
 
-def scatter_image_grad(device: Launcher, crops: Crops, grads: Array, nearest: bool, check: Check | None) -> None:
-    """Folding a list of taps is the only way here."""
-
-
 @functools.cache
 def sample_kernel(variant: CropVariant) -> Kernel:
     steps, subwarp = crop_arithmetic(GPU, variant), variant.sharing.subwarp
 
-    @kernel(_THREADS, variant)
+    @kernel(tuning.sample_threads, variant)
     def visit_samples(crops: Crops, flag: Pointer) -> None:
         number = quotient(cuda.grid(1), subwarp)
         rows = quotient(number, crops.crop_width)

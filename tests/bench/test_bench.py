@@ -1,6 +1,7 @@
 """The benchmarks run, and their reports say what was measured. No time is compared with a limit here."""
 
 import copy
+import dataclasses
 import json
 import os
 import re
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from bench import catalogue, for_asv, peers, report, runner, suites
+from bench import catalogue, for_asv, peers, report, runner, suites, sweep
 
 ROOT = Path(__file__).parents[2]
 
@@ -170,3 +171,16 @@ def test_the_gpu_runners_command(tmp_path, monkeypatch):
     assert "-m segred --require-cuda" in (tmp_path / "memcheck.log").read_text()
     assert "1 passed" in (tmp_path / "tests.log").read_text()
     assert "segred, atomic" in json.loads((tmp_path / "results.json").read_text())["results"][0]["values"]
+
+
+def test_every_tuning_constant_can_be_swept():
+    swept = {name for family in sweep.FAMILIES for name in family.values}
+    assert swept == {field.name for field in dataclasses.fields(sweep.tuning)}
+
+
+@pytest.mark.cuda
+def test_a_sweep_reports_each_value(tmp_path):
+    done = bench("--sweep", "sort_threads", "--scale", 0.001, "--rounds", 1, "--output", tmp_path)
+    assert done.returncode == 0, done.stderr
+    rows = [line.split(" | ")[:3] for line in (tmp_path / "sweep.md").read_text().splitlines()[2:]]
+    assert rows == [["| sort_threads", "512", tried] for tried in ("256", "384")] * 3

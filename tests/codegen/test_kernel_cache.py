@@ -102,7 +102,7 @@ def test_edits_that_a_kernel_does_not_reach_keep_it(tmp_path, place):
     edit(source, "Multiply floats in a way", "Multiply in a way")  # a method's docstring
     edit(source, "length = params.shape[axis]", "length = int(params.shape[axis])")  # the public function
     edit(source, "2 * out.nbytes", "3 * out.nbytes")  # the launchers
-    edit(source, "_THREADS * _BATCH), terms", "_BATCH * _THREADS), terms")
+    edit(source, "compiled.threads * tuning.gather_batch", "tuning.gather_batch * compiled.threads")
     edit(source, "end - origin > RUN", "end - origin >= RUN")  # another kernel
     assert gather(folder, before, place, PYTHONHASHSEED="2") == LOADED
 
@@ -113,7 +113,7 @@ def test_edits_that_a_kernel_reaches_compile_it_again(tmp_path, place):
     before = copy_package(source)
     assert gather(folder, before, place) == COMPILED
     edit(source, "_MOST_BYTES_AHEAD = 16,", "_MOST_BYTES_AHEAD = 8,")
-    edit(source, "_BATCH = 4", "_BATCH = 2")
+    edit(source, "gather_batch: int = 4", "gather_batch: int = 2")
     assert gather(folder, before, place) == COMPILED
     edit(source, "super().__init__(manager, kind, kind.vector)", "super().__init__(manager, kind, be_type=kind.vector)")
     assert gather(folder, before, place) == COMPILED

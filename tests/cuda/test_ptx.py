@@ -24,12 +24,15 @@ from segred.cuda import (
     _fold,
     _fold_atomic,
     _fold_narrow,
+    _fold_scatter,
     _fold_wide,
     _gather,
     _group,
+    _image_grad,
     _sample,
     _scan,
-    _sort,
+    _softmax,
+    _sort_pass,
 )
 from segred.cuda._numba import cuda
 
@@ -50,6 +53,7 @@ def ptx(kernel, capability=(9, 0)):
         return cuda.compile_ptx(kernel.function, kernel.parameters, cc=capability)[0]
 
 
+SOFTMAX = _softmax.SoftmaxVariant("log_softmax", FLOAT16, FLOAT16, 8, INT32, True)
 ORDERED = {
     "wide": lambda: _fold_wide.wide_kernel(variant("add", FLOAT32, 4, PER_ROW, INT32), INT32, True),
     "wide half": lambda: _fold_wide.wide_kernel(variant("add", FLOAT16, 8, PER_ELEMENT), INT64, False),
@@ -74,14 +78,15 @@ ORDERED = {
     ),
     "exclusive product": lambda: _scan.scan_kernel(ScanVariant(COMPLEX64, True, INT32, 1)),
     "guard": lambda: _group.guard_kernel(INT32),
-    "count": lambda: _sort.count_kernel(INT64, INT32),
-    "scan": lambda: _sort.scan_kernel(INT32),
-    "place": lambda: _sort.place_kernel(INT64, INT32, UINT32, INT32),
+    "count": lambda: _sort_pass.count_kernel(INT64, INT32),
+    "scan": lambda: _sort_pass.scan_kernel(INT32),
+    "place": lambda: _sort_pass.place_kernel(INT32, UINT32, INT32),
     "boundaries": lambda: _group.boundaries_kernel(INT32, INT32),
     "search": lambda: _group.search_kernel(INT32, INT32),
     "record fault": lambda: _deferred.record_kernel(INT32),
     "id stats": lambda: _check.id_stats_kernel(INT64),
     "copy": lambda: _elementwise.copy_kernel(UINT64, INT64),
+    "transpose": lambda: _elementwise.transpose_kernel(FLOAT16, FLOAT32),
     "gather": lambda: _gather.gather_kernel(variant("add", UINT32, 4, indices=INT64)),
     "offsets to ids": lambda: _group.offsets_to_ids_kernel(INT32, INT32),
     "changes": lambda: _group.changes_kernel(INT64, INT32),
@@ -92,6 +97,12 @@ ORDERED = {
     "box terms": lambda: _sample.sample_kernel(
         CropVariant(BOX_TERMS, False, Sharing(4, 8), False, 1, INT32, FLOAT32, FLOAT32, INT32)
     ),
+    "wide in pieces": lambda: _fold_wide.wide_kernel(
+        variant("add", FLOAT32, 4, PER_ROW, INT32)._replace(pieces=4, piece_stride=32), INT32, False
+    ),
+    "short softmax": lambda: _softmax.short_kernel(SOFTMAX, INT32),
+    "long softmax": lambda: _softmax.long_kernel(SOFTMAX),
+    "walk": lambda: _image_grad.walk_kernel(CropVariant(TAPS, False, Sharing(3), False, 0, INT32, None, FLOAT32, None)),
     "reset": lambda: _fold_atomic.reset_kernel(variant("min", FLOAT32, 1).fold),
     "finish": lambda: _fold_atomic.finish_kernel(variant("add", FLOAT16, 1).fold),
 }
@@ -106,7 +117,7 @@ def test_ordered_kernels(name):
     assert ".local" not in text or name == "exact fallback", "an array that should be registers is in memory"
 
 
-@pytest.mark.parametrize("build", [_fold_atomic.scatter_kernel, _fold_atomic.strips_kernel])
+@pytest.mark.parametrize("build", [_fold_scatter.scatter_kernel, _fold_atomic.strips_kernel])
 def test_atomic_kernels(build):
     assert FLOAT_ATOMIC.search(ptx(build(variant("add", FLOAT32, 1), INT32, False), (7, 5)))
     assert "red.global.add.v4.f32" in ptx(build(variant("add", FLOAT32, 4), INT32, True))

@@ -50,9 +50,11 @@ class Reduce(Segmented, stored_as="reduce"):
         return [Spec((*before, self.by.known_bound, *after), self.dtype)]
 
     def plan(self, device: Device) -> list[Array]:
-        # No kernel checks unsorted ids for negative ones. Looking first also shows whether they are sorted after all.
+        # No CPU kernel checks unsorted ids for negative ones. Looking first also shows whether they are sorted after
+        # all, as a matrix's often are, for which it is worth a GPU's wait.
         rule, (before, after), reduction = self.by.rule, self.around, self.reduction
         looks_first = bool(rule.validate) and not (rule.may_drop or rule.ascending)
+        looks_first &= device.gpu is None or self.rows is not None
         by, *rows = checked_ids(device, self.by, *filter(None, [self.rows]), looks_first=looks_first)
         shape = *before, by.bound, *after
         size = math.prod(shape)

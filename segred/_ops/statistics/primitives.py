@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, cast
@@ -21,7 +22,7 @@ from segred._core.dtypes import (
     widened,
 )
 from segred._core.layout import contiguous
-from segred._core.records import BY_COUNT, Epilogue, Fold, terms_of
+from segred._core.records import BY_COUNT, Epilogue, Fold, Grouping, Ids, terms_of
 from segred._ops.pointwise import Map, mapped, then
 from segred._ops.reduce.folds import COUNTING, for_several_folds, ones
 from segred._ops.reduce.primitives import Gather, Reduce
@@ -168,11 +169,26 @@ class _Steps:
     """Terms are contiguous (outer, count, width), and values of segments (outer, segments, width)."""
 
     def __init__(self, device: Device, by: DeviceIds, shape: Shape, accumulator: DType) -> None:
-        self._device, self._shape, self._ids, self.accumulator = device, shape, by.flat(), accumulator
-        row_bytes = shape[2] * accumulator.itemsize
-        self._by = by.for_fold(row_bytes)
-        if by.ascending or not device.fold.prefers_ids(row_bytes):
-            self._by = for_several_folds(device, self._by)
+        self._device, self._shape, self._given, self.accumulator = device, shape, by, accumulator
+
+    @property
+    def _ids(self) -> Ids:
+        return self._given.flat()
+
+    @functools.cached_property
+    def _by(self) -> Ids | Grouping:
+        row_bytes = self._shape[2] * self.accumulator.itemsize
+        by = self._given.for_fold(row_bytes)
+        is_direct = not self._given.ascending and self._device.fold.prefers_ids(row_bytes)
+        return by if is_direct else for_several_folds(self._device, by)
+
+    def fused_softmax(self, call: Statistic, terms: Array) -> Array | None:
+        """Return a result of the softmax family, if the device has kernels for that."""
+        if self._device.softmax is None:
+            return None
+        grouping = self._given.grouping()
+        ids = None if grouping.order is None else self._ids.values
+        return self._device.softmax.softmax_family(self._device, call.operation, terms, grouping, ids, call.dtype)
 
     def terms(self, operand: Operand, dtype: DType | None = None) -> Array:
         return contiguous(self._device, operand.array, dtype).reshape(self._shape)
@@ -253,6 +269,8 @@ def _centered(call: Center, segments: _Steps) -> Array:
 
 def _softmax_family(call: Statistic, segments: _Steps) -> Array:
     x, wide = segments.terms(call.data, call.dtype if is_integral(call.data.dtype) else None), segments.accumulator
+    if fused := segments.fused_softmax(call, x):
+        return fused
     shift = segments.map("if finite", wide, segments.fold("max", x))
     # A kernel that looks up a segment takes one row at a time, which for a narrow one would leave exp scalar.
     if call.operation == "log_softmax" or x.shape[2] < _VECTOR_WIDTH:
