@@ -69,6 +69,7 @@ FAMILIES = [
             "sort_threads": (256, 384),
             "sort_ids_per_thread": (8, 12),
             "sort_bucket_percent": (40, 95),
+            "sort_most_unscanned": (1, 64),
             "sort_most_blocks": (256, 4096),
         },
     ),

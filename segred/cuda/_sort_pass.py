@@ -2,7 +2,7 @@
 
 Every block counts the digits in its stretch of a bucket; a scan turns the counts into places; and every block sorts
 its stretch a tile at a time in shared memory, so that it writes whole runs of equal digits. A bucket that fits in one
-tile needs only that last step.
+tile needs only that last step, and with few stretches each block adds up the counts itself.
 """
 
 import functools
@@ -63,6 +63,7 @@ class Pass(NamedTuple):
     stretch: int = 0  # ids for each block
     rows: int = 0
     table: Pointer = None  # (rows + 1, digit.values): each stretch's counts, and then the sums of those before it
+    is_scanned: int = False
 
 
 class Sorted(NamedTuple):
@@ -91,7 +92,9 @@ def sort_pass(device: Launcher, ids: Ids, step: Pass, payload: Array | None, to:
         rows = step.buckets + ids.count // stretch
         step = step._replace(stretch=stretch, rows=rows, table=device.empty((rows + 1, step.digit.values), position))
         device.launch(count_kernel(key_type, position), blocks, ids, step, tile, check)
-        device.launch(scan_kernel(position), ceil_div(step.digit.values, WARP), step)
+        if ids.count > tile * tuning.sort_most_unscanned:
+            step = step._replace(is_scanned=True)
+            device.launch(scan_kernel(position), ceil_div(step.digit.values, WARP), step)
         check = None
     device.launch(place_kernel(key_type, item_type, position), blocks, ids, step, payload, payload is None, to, check)
 
@@ -301,8 +304,13 @@ def place_kernel(key_type: DType, item_type: DType, position: DType) -> Kernel:
             total = earlier = 0
             if digit < digits:
                 at = (bucket + quotient(origin, step.stretch)) * digits + digit
-                total = place(step.table[at + (quotient(end - origin - 1, step.stretch) + 1) * digits] - step.table[at])
-                earlier = place(step.table[at + nth * digits] - step.table[at])
+                stretches = quotient(end - origin - 1, step.stretch) + 1
+                if step.is_scanned:
+                    total = place(step.table[at + stretches * digits] - step.table[at])
+                    earlier = place(step.table[at + nth * digits] - step.table[at])
+                for row in range(0 if step.is_scanned else stretches):
+                    earlier = total if row == nth else earlier
+                    total += step.table[at + row * digits]
             lower, these = _block_sums(total, warp_sums)
             if digit < digits:
                 places[digit] = before + lower + earlier

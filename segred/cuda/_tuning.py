@@ -29,6 +29,7 @@ class Tuning:
     sort_threads: int = 512  # at most 512, for the counters to fit in shared memory
     sort_ids_per_thread: int = 16  # even, and at most 8,192 for a block
     sort_bucket_percent: int = 75  # of a tile, that an average bucket may fill
+    sort_most_unscanned: int = 16  # tiles
     sort_most_blocks: int = 1024
 
     atomic_threads: int = 256

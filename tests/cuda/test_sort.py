@@ -9,6 +9,7 @@ from segred.cuda._tuning import tuning
 
 pytestmark = pytest.mark.cuda
 TILE = tuning.sort_threads * tuning.sort_ids_per_thread
+UNSCANNED = TILE * tuning.sort_most_unscanned
 ONE_PASS, TWO_PASSES = 1055, 1055 * 1024 - 1  # the most segments
 
 
@@ -30,11 +31,14 @@ def some_ids(rng, count, segments):
         (TILE, ONE_PASS, 2),
         (TILE - 31, ONE_PASS + 1, 3),
         (TILE, 2000, 3),
-        (TILE + 1, ONE_PASS, 4),
-        (TILE + 1, ONE_PASS + 1, 7),
+        (TILE + 1, ONE_PASS, 3),
+        (TILE + 1, ONE_PASS + 1, 5),
+        (UNSCANNED, ONE_PASS, 3),
+        (UNSCANNED + 1, ONE_PASS, 4),
+        (UNSCANNED + 1, ONE_PASS + 1, 7),
         (3000, TWO_PASSES, 3),
         (3000, TWO_PASSES + 1, 6),
-        (TILE + 1, TWO_PASSES + 1, 12),
+        (TILE + 1, TWO_PASSES + 1, 9),
     ],
 )
 def test_each_size_takes_the_fewest_passes(gpu, rng, kernels, count, segments, launches):
@@ -43,7 +47,9 @@ def test_each_size_takes_the_fewest_passes(gpu, rng, kernels, count, segments, l
 
 
 @pytest.mark.parametrize("crowd", [TILE - 32, TILE - 31, TILE, TILE + 1, 2 * TILE, 3 * TILE + 5])
-def test_a_bucket_may_outgrow_a_tile(gpu, rng, crowd):
+@pytest.mark.parametrize("unscanned", [1, 16])
+def test_a_bucket_may_outgrow_a_tile(gpu, rng, monkeypatch, fresh_plans, crowd, unscanned):
+    monkeypatch.setattr(tuning, "sort_most_unscanned", unscanned)
     ids = np.concatenate([rng.integers(0, 1000, 77), rng.integers(2048, 2052, crowd), rng.integers(4096, 4098, crowd)])
     check(gpu, rng, rng.permutation(ids), 5000)
 
