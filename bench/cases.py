@@ -70,13 +70,16 @@ class Reduction(Case):
     dtype: str = "float32"
     grouped: bool = False  # whether segred has a Segments
     exact: bool = False
+    values: str = "normal"  # or 30% NaN; or cancelling: each is met by its negative, far above what is left
+    layout: str = "C order"  # or column-major; or transposed: a view whose axis 1 has the segments
     sizes = ("rows", "segments")
     grows = "rows"
 
     @property
     def name(self) -> str:
         notes = [self.spread, *[self.dtype] * (self.dtype != "float32"), *["Segments"] * self.grouped]
-        notes += ["exact"] * self.exact
+        notes += ["exact"] * self.exact + [self.values] * (self.values != "normal")
+        notes += [self.layout] * (self.layout != "C order")
         return f"{self.operation} {_count(self.rows)} x {self.width} into {_count(self.segments)}, {', '.join(notes)}"
 
     @property
@@ -85,7 +88,13 @@ class Reduction(Case):
 
     def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
         data = _normal(rng, self.rows, *self.row_shape, dtype=self.dtype)
-        return data, _draw(rng, self.rows, self.segments, self.spread)
+        ids, pairs = _draw(rng, self.rows, self.segments, self.spread), self.rows // 3
+        if self.values == "30% NaN":
+            data[rng.random(data.shape, np.float32) < 0.3] = np.nan
+        elif self.values == "cancelling":
+            data[:pairs] *= 2.0 ** rng.integers(30, 100, data[:pairs].shape)
+            data[pairs : 2 * pairs], ids[pairs : 2 * pairs] = -data[:pairs], ids[:pairs]
+        return {"column-major": np.asfortranarray, "transposed": np.transpose}.get(self.layout, np.asarray)(data), ids
 
     @property
     def floor(self) -> int:

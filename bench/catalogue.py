@@ -69,10 +69,27 @@ EXACT_SUMS = [
     *(replace(SUM_OF_WIDTH[width], spread="one segment") for width in (1, 64)),
     SQUARE_MATMUL,
 ]
+CLIFFS = [
+    Reduction(4096, 2048, 4096),
+    Reduction(16_384, 1024, 1000),
+    Reduction(2_000_000, 8, 1000),
+    *(replace(SUM_OF_WIDTH[width], dtype="float64", exact=True) for width in (1, 16)),
+    replace(SUM_OF_WIDTH[16], exact=True),
+]
 
 _ONE_OF_EACH: list[Case] = [SORTED_SUM, WIDE_BAGS, ZIPF_MATMUL, *_with_gradients(FEATURE_CROP)]
 _TYPICAL = [SUM_OF_WIDTH[1], SUM_OF_WIDTH[64], *_ONE_OF_EACH]
 CHARTED = [*MAIN_SUMS, ZIPF_SUM, *_ONE_OF_EACH, GRAPH]
+THREADED = [
+    *(SUM_OF_WIDTH[width] for width in (3, 16)),
+    *_TYPICAL,
+    *(replace(SUM_OF_WIDTH[1], spread=spread) for spread in ("Zipf", "sorted")),
+    replace(SUM_OF_WIDTH[1], segments=1000),
+    ZIPF_SUM,
+    replace(PHOTO_CROP, operation="image gradient"),
+    Crop("image gradient", 1, (512, 512, 1), 20_000, 7),
+]
+GROWING = _TYPICAL
 FIRST_CALLS = [case.scaled(0.01) for case in _TYPICAL]
 MEMORY = [
     *_TYPICAL,

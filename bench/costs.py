@@ -1,5 +1,6 @@
 """What a case costs segred besides a warm call's time: memory, and a new process's first call."""
 
+import dataclasses
 import os
 import pickle
 import subprocess
@@ -12,6 +13,7 @@ from . import peers
 from .cases import Case
 
 PEAK, SCRATCH = "Peak, with the result", "Scratch"
+SIZES = "Peak", "With ten times the terms"
 FIRST_CALLS = "Compiling", "From the disk cache"
 _SCRIPT = """
 import pickle, sys, time
@@ -31,6 +33,11 @@ def memory(case: Case, device: str) -> dict[str, float]:
     result, (_, peak) = call(), tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return {PEAK: peak, SCRATCH: peak - result.nbytes}
+
+
+def growth(case: Case, device: str) -> dict[str, float]:
+    larger = dataclasses.replace(case, **{case.grows: 10 * getattr(case, case.grows)})
+    return {name: memory(each, device)[PEAK] for name, each in zip(SIZES, (case, larger), strict=True)}
 
 
 def first_call(case: Case, device: str) -> dict[str, float]:

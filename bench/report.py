@@ -91,6 +91,9 @@ def _figure_rows(result: Result, run: Run) -> Iterator[Row]:
 _ROWS = {
     "TrainingStep": _step_rows,
     "Variations": _variation_rows,
+    "Cliffs": _variation_rows,
+    "Threads": _figure_rows,
+    "Growth": _figure_rows,
     "ExactSums": _variation_rows,
     "OutOfCore": _variation_rows,
     "TinyCalls": _front_end_rows,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from . import catalogue, costs, front_ends, out_of_core, peers, variations
+from . import catalogue, costs, front_ends, out_of_core, peers, threads, variations
 from .peers import OURS, PEERS, Call
 
 
@@ -41,6 +41,8 @@ SUITES = {
         wrong_share=0,
     ),
     "Variations": Suite(catalogue.VARIED, variations.NAMES, variations.prepare, "usual"),
+    "Cliffs": Suite(catalogue.CLIFFS, variations.CLIFFS, variations.prepare_cliff, "usual", ["cpu"]),
+    "Threads": Suite(catalogue.THREADED, threads.NAMES, devices=["cpu"], costs=threads.costs),
     "ExactSums": Suite(catalogue.EXACT_SUMS, ["deterministic", "exact"], variations.prepare_mode, "deterministic"),
     "OutOfCore": Suite(
         out_of_core.CASES, out_of_core.NAMES, out_of_core.prepare, "deterministic", ["cpu"], is_long=True
@@ -49,5 +51,6 @@ SUITES = {
         [front_ends.CASE], front_ends.NAMES, front_ends.prepare, "np.add.at", ["cpu"], lambda case: 200, is_scaled=False
     ),
     "Memory": Suite(catalogue.MEMORY, [costs.PEAK, costs.SCRATCH], devices=["cpu"], costs=costs.memory, unit="bytes"),
+    "Growth": Suite(catalogue.GROWING, costs.SIZES, devices=["cpu"], costs=costs.growth, unit="bytes"),
     "FirstCall": Suite(catalogue.FIRST_CALLS, costs.FIRST_CALLS, costs=costs.first_call),
 }

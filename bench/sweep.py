@@ -54,10 +54,12 @@ FAMILIES = [
     Family(
         [Softmax(1_000_000, 8, 100_000, spread) for spread in ("uniform", "Zipf")],
         {
+            "softmax_most_width": (0,),
+            "softmax_mean_length": (4,),
             "softmax_threads": (128, 512),
             "softmax_staged_bytes": (16 << 10, 24 << 10),
             "softmax_long_threads": (32, 128),
-            "softmax_long_blocks_per_sm": (8, 24),
+            "softmax_long_blocks_per_sm": (4, 16),
             "gather_threads": (128, 512),
             "gather_batch": (2, 8),
             "map_threads": (128, 512),
@@ -152,8 +154,8 @@ def run(pattern: str, scale: float, rounds: int) -> Iterator[Trial]:
     ]
     for family, case, settings in tqdm(jobs, unit="case"):
         call = peers.prepare(case.scaled(scale), "cuda", family.contestant)
-        usual_seconds, usual_prints = _measure(call, rounds)
         for constant, value in settings:
+            usual_seconds, usual_prints = _measure(call, rounds)  # anew, since the card's clock drifts
             with _tuned(constant, value):
                 seconds, prints = _measure(call, rounds)
             if family.contestant == peers.OURS and prints != usual_prints:

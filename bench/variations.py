@@ -11,6 +11,11 @@ _CHANGES: dict[str, dict[str, Any]] = {
     **{name: {"spread": name} for name in ("Zipf", "one segment", "mostly empty")},
     "Segments": {"grouped": True},
 }
+_CLIFFS: dict[str, dict[str, Any]] = {
+    **{name: {"layout": name} for name in ("column-major", "transposed")},
+    **{name: {"values": name} for name in ("30% NaN", "cancelling")},
+}
+CLIFFS = "usual", *_CLIFFS
 NAMES = "usual", *_CHANGES, "ten times the size"
 
 
@@ -23,6 +28,12 @@ def prepare(case: Case, device: str, name: str) -> peers.Call:
     elif name != "usual":
         raise NotImplementedError("the case does not vary that way")
     return peers.prepare(case, device, peers.OURS)
+
+
+def prepare_cliff(case: Reduction, device: str, name: str) -> peers.Call:
+    if name != "usual" and ("values" in _CLIFFS[name]) != case.exact:
+        raise NotImplementedError("only an exact sum's time depends on the values")
+    return peers.prepare(replace(case, **_CLIFFS.get(name, {})), device, peers.OURS)
 
 
 def prepare_mode(case: Reduction | Matmul, device: str, name: str) -> peers.Call:

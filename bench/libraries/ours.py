@@ -24,7 +24,7 @@ def reduction(case: Reduction, peer: Peer) -> Call:
     # For the atomic kernels to run, there must be no grouping.
     ids = segred.Segments(ids, case.segments) if case.grouped and peer.deterministic else ids
     options = {"exact": True} if case.exact else {"deterministic": peer.deterministic}
-    return functools.partial(function, data, ids, case.segments, **options)
+    return functools.partial(function, data, ids, case.segments, axis=int(case.layout == "transposed"), **options)
 
 
 def bags(case: Bags, peer: Peer) -> Call:

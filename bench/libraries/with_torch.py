@@ -13,11 +13,11 @@ from ..peers import Call, Peer
 torch.utils.deterministic.fill_uninitialized_memory = False
 
 
-def _tensor(array: Any, peer: Peer) -> torch.Tensor:
+def tensor_of(array: Any, peer: Peer) -> torch.Tensor:
     if peer.device == "cuda" and not torch.cuda.is_available():
         raise NotImplementedError("PyTorch has no GPU")
     if array.dtype.name == "bfloat16":
-        return _tensor(array.view(np.int16), peer).view(torch.bfloat16)
+        return tensor_of(array.view(np.int16), peer).view(torch.bfloat16)
     return torch.from_numpy(array).to(peer.device)
 
 
@@ -44,7 +44,7 @@ def _scatter(operation: str, data: torch.Tensor, ids: torch.Tensor, segments: in
 
 
 def reduction(case: Reduction, peer: Peer) -> Call:
-    data, ids = (_tensor(each, peer) for each in case.inputs())
+    data, ids = (tensor_of(each, peer) for each in case.inputs())
     if case.spread == "sorted" and peer.deterministic:
         offsets = torch.searchsorted(ids, torch.arange(case.segments + 1, dtype=ids.dtype, device=ids.device))
         return lambda: torch.segment_reduce(data, case.operation, offsets=offsets, unsafe=True, initial=0)
@@ -56,21 +56,21 @@ def reduction(case: Reduction, peer: Peer) -> Call:
 def bags(case: Bags, peer: Peer) -> Call:
     table, indices, ids = case.inputs()
     starts = np.searchsorted(ids, np.arange(case.bags)).astype(np.int32)
-    table, indices, starts = (_tensor(each, peer) for each in (table, indices, starts))
+    table, indices, starts = (tensor_of(each, peer) for each in (table, indices, starts))
     return _in_mode(lambda: torch.nn.functional.embedding_bag(indices, table, starts, mode="sum"), peer)
 
 
 def matmul(case: Matmul, peer: Peer) -> Call:
     a, b = case.for_peers()
-    dense = _tensor(b, peer)
+    dense = tensor_of(b, peer)
     with warnings.catch_warnings(action="ignore"):
-        tensor = torch.sparse_csr_tensor(*(_tensor(each, peer) for each in (a.indptr, a.indices, a.data)), a.shape)
+        tensor = torch.sparse_csr_tensor(*(tensor_of(each, peer) for each in (a.indptr, a.indices, a.data)), a.shape)
     return _in_mode(lambda: tensor @ dense, peer)
 
 
 def backward_of(forward: Callable[..., torch.Tensor], case: Case, peer: Peer) -> Call:
     """The call returns the forward result and the gradient, so that both are checked."""
-    primal, *ids, cotangent = (_tensor(each, peer) for each in case.inputs())
+    primal, *ids, cotangent = (tensor_of(each, peer) for each in case.inputs())
     arguments = primal.requires_grad_(), *(each.long() for each in ids)
     return lambda: (out := forward(*arguments), *torch.autograd.grad(out, primal, cotangent))
 

@@ -1,6 +1,7 @@
 """The quick way to an exact sum: float64 totals that keep account of all that they lose.
 
-A total of float32 terms is (sum, lost), and one of float64 terms is (sum, the sum's own errors, lost, unused), where
+A total of float32 terms is (sum, lost), and one of float64 terms is (sum, the sum's own errors, lost, special), where
+`special` adds up the terms that are not finite, and
 `lost` adds up the magnitudes of the errors that were not kept. If the true sum rounds to one value wherever it lies
 within that distance, that is the result. Otherwise it is in doubt, and left to the `limbs`.
 """
@@ -47,19 +48,28 @@ def _taken_apart(fold: Fold, total: Vec) -> tuple[list[Vec], Vec]:
     return [kept, errors], lost
 
 
+def _special(total: Vec) -> Vec:
+    return total.split(4)[3]
+
+
+def _magnitude(value: Vec) -> Vec:
+    return (value.bits() & (2**63 - 1)).view(FLOAT64)
+
+
 def combine(fold: Fold, total: Vec, other: Vec) -> Vec:
     """Add terms, or another total."""
     kept, lost = _taken_apart(fold, total)
     if other.value.type == total.value.type:
         terms, also_lost = _taken_apart(fold, other)
-        lost += also_lost
+        lost, special = lost + also_lost, _special(other) if len(kept) > 1 else lost
     else:
         terms = [other.view(component(other.dtype)).astype(FLOAT64)]
+        special = where(_magnitude(terms[0]) < math.inf, terms[0].like(0), terms[0])
     for term in terms:
         for level, part in enumerate(kept):
             kept[level], term = two_sum(part, term)
-        lost += (term.bits() & (2**63 - 1)).view(FLOAT64)
-    return joined(*kept, lost, *[lost.like(0)] * (len(kept) - 1))
+        lost += _magnitude(term)
+    return joined(*kept, lost, _special(total) + special) if len(kept) > 1 else joined(*kept, lost)
 
 
 def rounded(fold: Fold, total: Vec) -> tuple[Vec, Vec]:
@@ -71,10 +81,9 @@ def rounded(fold: Fold, total: Vec) -> tuple[Vec, Vec]:
         to_accumulator(fold, sum_of_two(fold, first[0], end) if first else end)
         for end in (last - margin, last + margin)
     )
-    result, is_sure = high, low.equals(high)
-    if not first:  # float32 terms cannot overflow this sum, so one that is not finite is right
-        is_finite = abs(last) < math.inf
-        result, is_sure = where(is_finite, high, last.astype(FLOAT32)), is_sure | ~is_finite
+    special = _special(total) if first else last  # float32 terms cannot overflow their sum
+    is_finite = abs(special) < math.inf
+    result, is_sure = where(is_finite, high, special.astype(high.dtype)), low.equals(high) | ~is_finite
     needs_fallback = ~is_sure
     while not len(needs_fallback) % 2:
         needs_fallback = Vec.__or__(*needs_fallback.split(2))

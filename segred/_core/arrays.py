@@ -135,9 +135,11 @@ class Array:
         )
         return self.view(tuple(lengths), self.strides)
 
-    def columns(self, start: int, count: int) -> Array:
-        """Return ``array[..., start:start + count]``."""
-        return self.view((*self.shape[:-1], count), self.strides, start * self.strides[-1])
+    def along(self, axis: int, start: int, count: int) -> Array:
+        """Return a slice of one axis."""
+        shape = list(self.shape)
+        shape[axis] = count
+        return self.view(tuple(shape), self.strides, start * self.strides[axis])
 
 
 def c_strides(shape: Shape, dtype: DType) -> Shape:

@@ -87,6 +87,8 @@ class Device:
     def __init__(self, trace: Trace, caller: Caller) -> None:
         self.trace, self._caller = trace, caller
         self.deterministic = True  # the setting of the primitive in hand
+        self.wanted = "this call's arrays", 0  # what an error calls the latest result, and its size
+        self._allocated = 0
         self._steps: list[Step] = []
         self._checks: list[Check] = []
 
@@ -114,9 +116,7 @@ class Device:
 
     def read(self, step: Step, result: Array | None = None) -> Any:
         """End the stage, and return what a step gave. A `result` that is begun already goes to the caller's library."""
-        if result is not None and result.storage.address is None:
-            self._caller.allocate_result(result)
-        self._trace_stage(is_last=False)
+        self._trace_stage([] if result is None else [result], is_last=False)
         return step.result
 
     def check(self, check: Check) -> Check:
@@ -139,16 +139,13 @@ class Device:
 
     def finish(self, results: Sequence[Array]) -> None:
         """End the call, whose results are whole allocations, and raise the error of a check that fails."""
-        for result in results:
-            if result.storage.address is None:
-                self._caller.allocate_result(result)
         for check in reversed(self._checks):
             if check.step is None and check.ids is not None:
                 later, self._steps = self._steps[check.position :], self._steps[: check.position]
                 self.group.check_ids(self, check)
                 self._steps += later
         self.require_zeros(*results)
-        self._trace_stage(is_last=True)
+        self._trace_stage(results, is_last=True)
         for check in self._failed_checks():
             self.trace.is_repeatable = False  # if another thread has since mended the ids
             check.explain()
@@ -162,7 +159,7 @@ class Device:
         self._steps.append(Step(emit, arguments))
         return self._steps[-1]
 
-    def _trace_stage(self, is_last: bool) -> None:
+    def _trace_stage(self, results: Sequence[Array], is_last: bool) -> None:
         steps, self._steps = self._steps, []
         uses: dict[Storage, list[int]] = {}
         for position, step in enumerate(steps):
@@ -171,7 +168,13 @@ class Device:
                     uses.setdefault(array.storage, []).append(position)
         # A later stage may use any array of this one again.
         lives = {storage: (at[0], at[-1] if is_last else len(steps)) for storage, at in uses.items()}
-        self._begin_stage(_slots({storage: life for storage, life in lives.items() if storage.address is None}))
+        new = {each.storage: each for each in results if each.storage.address is None}
+        slots = _slots({each: life for each, life in lives.items() if each.address is None and each not in new})
+        self._allocated += sum([each.size for each in new] + [slot.size for slot in slots])
+        _refuse_beyond_capacity(self, self._allocated)
+        for result in new.values():
+            self._caller.allocate_result(result)
+        self._begin_stage(slots)
         for check in self._checks:
             check.position = 0
         for step in steps:
@@ -225,14 +228,18 @@ def _slots(lives: Mapping[Storage, tuple[int, int]]) -> list[Slot]:
     return slots
 
 
-def require_room(device: Device, subject: str, shape: Shape, dtype: DType, scratch_bytes: int = 0) -> None:
-    """Refuse a result that cannot fit. Allocating may not: a system that overcommits kills the process later."""
+def require_room(device: Device, subject: str, shape: Shape, dtype: DType) -> None:
+    """Refuse a result that cannot fit. Its scratch is counted once it is known, and refused under the same name."""
     result_bytes = math.prod(shape) * dtype.itemsize
-    if result_bytes + scratch_bytes > device.capacity:
-        needed, result_bytes = value_of((result_bytes + scratch_bytes, result_bytes))
-        raise MemoryError(
-            f"{subject} need {needed:,} bytes ({result_bytes:,} of them for the result), "
-            f"and the device has {device.capacity:,}"
-        )
+    device.wanted = subject, result_bytes
+    _refuse_beyond_capacity(device, result_bytes)
     if not result_bytes and math.prod(filter(None, shape)) * dtype.itemsize > LARGEST_INT:
         raise ValueError(f"a result of shape {shape} is too large to describe, for {subject}")
+
+
+def _refuse_beyond_capacity(device: Device, size: int) -> None:
+    """Allocating may not refuse: a system that overcommits kills the process later."""
+    if size > device.capacity:
+        (subject, result_bytes), size = value_of(device.wanted), value_of(size)
+        share = f" ({result_bytes:,} of them for the result)" if result_bytes else ""
+        raise MemoryError(f"{subject} need at least {size:,} bytes{share}, and the device has {device.capacity:,}")

@@ -25,7 +25,6 @@ from segred._runtime.ids import PlainIds, Rule, checked_ids, explain_ids, from_e
 from segred._runtime.operands import as_ids, as_operand, require_together
 from segred._runtime.primitive import Chain, Primitive, Record, Setting
 
-_TAP_SCRATCH, _BOX_SCRATCH = 100, 32  # the most bytes for each sample
 _CROWDED_SLAB = 256  # channels
 _COPIED_BYTES = 32  # of each sample
 _IMAGE_AXES, _CROP_AXES = "batch, height, width, depth", "boxes, crop height, crop width, depth"
@@ -330,8 +329,7 @@ class ImageGradient(_Sampled, stored_as="image gradient"):
         shape, nearest, grads = self.sampling.image_shape, self.sampling.nearest, self.grads.array
         crops, check = self._crops(device)
         pixels, taps = math.prod(shape[:3]), crops.samples * (1 if nearest else 4)
-        scratch = 8 * pixels + _TAP_SCRATCH * crops.samples if crops.depth else 0
-        require_room(device, f"images of image_shape {shape}", shape, FLOAT32, scratch)
+        require_room(device, f"images of image_shape {shape}", shape, FLOAT32)
         if not crops.depth:
             return [device.empty(shape, FLOAT32)]
 
@@ -360,7 +358,7 @@ class BoxGradient(_Sampled, stored_as="box gradient"):
     def plan(self, device: Device) -> list[Array]:
         crops, check = self._crops(device)
         shape, samples = self.boxes.shape, crops.samples if crops.depth else 0
-        require_room(device, f"the {samples} samples of grads", shape, FLOAT32, _BOX_SCRATCH * samples)
+        require_room(device, f"the {samples} samples of grads", shape, FLOAT32)
         if not samples:
             return [device.zeros(shape, FLOAT32)]
         ids, shares = device.empty((samples,), position_type(crops.count)), device.empty((1, samples, 4), FLOAT32)
@@ -385,7 +383,7 @@ def _sum_taps(device: Device, grads: Array, weights: Array | None, taps: Ids) ->
     grouped, out = for_several_folds(device, taps), device.empty((1, taps.bound, depth), FLOAT32)
     for start in range(0, depth, slab):
         count = minimum(slab, depth - start)
-        device.elementwise.assign(device, out.columns(start, count), total(grads.columns(start, count), grouped))
+        device.elementwise.assign(device, out.along(-1, start, count), total(grads.along(-1, start, count), grouped))
     return out
 
 

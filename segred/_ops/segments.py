@@ -7,7 +7,7 @@ from typing import Any
 
 from segred._core.arrays import Array, Shape
 from segred._core.device import Device, require_room
-from segred._core.dtypes import INT64, position_type
+from segred._core.dtypes import INT64, UINT8, position_type
 from segred._core.records import Grouping, terms_of
 from segred._core.tracing import Symbol
 from segred._ops.frozen import Frozen, HeldIds, packed, unpacked
@@ -169,14 +169,16 @@ class Sort(Primitive, stored_as="sort"):
 
     by: AnyIds
     other: AnyIds
+    row_bytes: int = 0  # of the product that the sort is for, which must fit
 
-    is_structural = True
+    sizes, is_structural = ("row_bytes",), True
 
     def specs(self) -> list[Spec]:
         return [*grouping_specs(self.by.size, self.by.known_bound), _ids_spec(self.other)]
 
     def plan(self, device: Device) -> list[Array]:
         by, other = DeviceIds(device, self.by), DeviceIds(device, self.other)
+        require_room(device, f"the product's {by.bound} rows", (by.bound, self.row_bytes), UINT8)
         offsets, order, _ = _grouped(device, by, f"the offsets of {by.bound} rows")
         terms = terms_of(other.flat().values.reshape((1, by.count, 1)), order, by.count)
         return [offsets, order, device.gather.rows(device, terms, terms.data.dtype).reshape(order.shape)]

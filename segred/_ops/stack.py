@@ -68,7 +68,7 @@ class Stack(Primitive, stored_as="stack"):
         out = device.empty((rows, len(self.parts) * width), spec.dtype)
         for i, each in enumerate(self.parts):
             device.elementwise.assign(
-                device, out.columns(i * width, width), reshaped(device, each.array, (rows, width))
+                device, out.along(-1, i * width, width), reshaped(device, each.array, (rows, width))
             )
         return [out.reshape(spec.shape)]
 
@@ -86,6 +86,6 @@ class Unstack(Primitive, stored_as="unstack"):
         width = math.prod(shape[axis + 1 :])
         rows = reshaped(device, self.array.array, (math.prod(shape[:axis]), shape[axis] * width))
         return [
-            copy(device, rows.columns(i * width, width), spec.dtype).reshape(spec.shape)
+            copy(device, rows.along(-1, i * width, width), spec.dtype).reshape(spec.shape)
             for i, spec in enumerate(self.specs())
         ]

@@ -13,7 +13,7 @@ from segred._core.arrays import Array, Shape
 from segred._core.device import Device
 from segred._core.dtypes import DType
 from segred._core.layout import contiguous
-from segred.cpu import _launch
+from segred.cpu import _launch, _transpose
 from segred.cpu._intrinsics import CPU, clamp, keep_subnormals, restore_modes, share, vector_width_for
 from segred.cpu._jit import kernel
 from segred.cpu._layout import handled
@@ -24,7 +24,10 @@ _WORK_PER_ELEMENT = 12
 
 def assign(device: Device, out: Array, source: Array) -> None:
     """Copy an array of any layout to another of its shape, converting it."""
-    _launch.numpy(device, _convert, out, source)
+    if not _transpose.suits(out, source):
+        _launch.numpy(device, _convert, out, source)
+    else:
+        _transpose.copy(device, out, source)
 
 
 def _convert(out: NDArray[Any], source: NDArray[Any]) -> None:

@@ -10,14 +10,16 @@ from segred._codegen.fold import Variant, variant_for
 from segred._core.arrays import Array
 from segred._core.device import Device
 from segred._core.dtypes import FLOAT16, FLOAT32, UINT8, DType
-from segred._core.layout import contiguous, copy
-from segred._core.records import Epilogue, Fold, Grouping, Ids, Terms, segment_count
-from segred.cpu import _fold_grouped, _fold_scatter, _fold_stream, _group, _launch
+from segred._core.layout import contiguous
+from segred._core.records import Epilogue, Fold, Grouping, Ids, Terms, segment_count, with_data
+from segred._core.tracing import ceil_div, minimum
+from segred.cpu import _fold_grouped, _fold_scatter, _fold_stream, _group, _launch, _partition
 from segred.cpu._intrinsics import CPU, keep_subnormals, restore_modes, share
 from segred.cpu._jit import kernel
-from segred.cpu._layout import as_columns, handled, readable
+from segred.cpu._layout import handled, readable, swapped
 
 _WORK_PER_ELEMENT = 32
+_SLABS, _LEAST_FOR_SLABS, _SLAB_COLUMNS = 8, 4 << 20, 16
 
 
 def prefers_ids(row_bytes: int) -> bool:
@@ -31,8 +33,35 @@ def reduce(device: Device, fold: Fold, terms: Terms, by: Ids | Grouping, epilogu
         fill = int(np.uint16(int(epilogue.fill)).view(FLOAT16).astype(FLOAT32).view(np.uint32))
         wide, terms = fold._replace(data=FLOAT32, out=FLOAT32), readable(device, terms, fold.accumulator)
         return contiguous(device, reduce(device, wide, terms, by, epilogue._replace(fill=fill)), fold.out)
-    if not terms.data.has_readable_rows() and (columns := as_columns(terms)):
-        return copy(device, reduce(device, fold, columns, by, epilogue).transpose(), fold.out)
+    if (other_way := swapped(terms)) is not None:
+        return _reduce_swapped(device, fold, other_way, by, epilogue)
+    return _reduce(device, fold, terms, by, epilogue)
+
+
+def _reduce_swapped(device: Device, fold: Fold, terms: Terms, by: Ids | Grouping, epilogue: Epilogue) -> Array:
+    """Return the (width, segments, outer) results. Large ones are folded and transposed a slab at a time."""
+    out, cells = device.empty((terms.width, segment_count(by), terms.outer), fold.out), terms.outer * terms.width
+    slab = cells if out.nbytes < _LEAST_FOR_SLABS else ceil_div(cells, _SLABS)
+    if terms.width > 1 and slab < cells:
+        slab = ceil_div(slab, _SLAB_COLUMNS) * _SLAB_COLUMNS
+    if (
+        isinstance(by, Ids)
+        and slab < cells
+        and (by.ascending or not _fold_scatter.is_narrow(terms.width * fold.total_bytes))
+    ):
+        by = _group.by_id(device, by)
+    axis, start = 2 if terms.width > 1 else 0, 0
+    while start < cells:
+        count = minimum(slab, cells - start)
+        data = terms.data.along(axis, start, count)
+        part = with_data(terms._replace(outer=data.shape[0], width=data.shape[2]), data)
+        results = _reduce(device, fold, part, by, epilogue).transpose()
+        device.elementwise.assign(device, out.along(2 - axis, start, count), results)
+        start += slab
+    return out
+
+
+def _reduce(device: Device, fold: Fold, terms: Terms, by: Ids | Grouping, epilogue: Epilogue) -> Array:
     terms, out = (
         readable(device, terms, fold.data),
         device.empty((terms.outer, segment_count(by), terms.width), fold.out),
@@ -56,7 +85,7 @@ def _fold_unsorted(device: Device, fold: Fold, terms: Terms, ids: Ids, epilogue:
     if grouping := _group.if_ascending(device, ids):
         _fold_grouped.fold_grouped(device, fold, terms, grouping, epilogue, out)
     elif _fold_scatter.suits(fold, terms, ids):
-        _fold_scatter.fold_scatter(device, fold, terms, ids, epilogue, out)
+        _fold_scatter.fold_scatter(device, fold, *_partition.if_quicker(device, fold, terms, ids), epilogue, out)
     else:
         counts = _group.count(device, ids, terms.count * terms.width * fold.data.itemsize)
         if not (

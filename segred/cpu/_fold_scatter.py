@@ -7,7 +7,8 @@
     finish: turn the totals into results
 
 One thread counts, and another follows close behind to add. Each index of the outer axis has only one such thread:
-threads that each pick out their own segments' rows spend more on picking than they save.
+threads that each pick out their own segments' rows spend more on picking than they save. So for more threads the rows
+are first partitioned into ranges of segments, and one thread takes all the steps for a range.
 """
 
 import functools
@@ -38,12 +39,15 @@ from segred.cpu._intrinsics import (
     share,
 )
 from segred.cpu._jit import kernel
+from segred.cpu._open_runs import pusher
+from segred.cpu._partition import Ranges
 
 _ANY_WIDTH_BYTES = 32
 _CACHED_BYTES = 1 << 19
 _WORK_PER_ROW = 16
 _KEY, _FULL_RUNS, _OWNER_FIELDS = range(3)
 _BATCH = 8
+_RANGE_GAP = CACHE_LINE  # unused entries, so that no two threads write to one cache line
 _IDS_AHEAD = 128  # skewed ids stall the loop at times, so that their misses no longer overlap by themselves
 _BYTES_AHEAD = 2048
 _IDS_PER_REPORT = 1 << 14
@@ -82,56 +86,99 @@ def _is_in_place(fold: Fold) -> bool:
     return fold.out == fold.accumulator and not fold.exact
 
 
-def fold_scatter(device: Device, fold: Fold, terms: Terms, ids: Ids, epilogue: Epilogue, out: Array) -> None:
+def fold_scatter(
+    device: Device, fold: Fold, terms: Terms, ids: Ids, ranges: Ranges, epilogue: Epilogue, out: Array
+) -> None:
     threads = _launch.thread_count(device, terms.outer * (ids.count + ids.bound) * _WORK_PER_ROW)
-    position, width = position_type(ids.count), int(terms.width)
+    position, width, in_ranges = position_type(ids.count), int(terms.width), ranges.starts is not None
     adders, stops = 1 if threads == 1 else minimum(terms.outer, threads), ids.count // RUN
-    scratch = _Scratch(device.zeros((ids.bound,), UINT8), device.zeros((_FIRST_STOP + 2 * stops,), INT64))
+    bound = ranges.count * ((1 << ranges.bits) + _RANGE_GAP) if in_ranges else ids.bound
+    headers = (_FIRST_STOP + _RANGE_GAP) * ranges.count if in_ranges else _FIRST_STOP
+    scratch = _Scratch(device.zeros((bound,), UINT8), device.zeros((headers + 2 * stops,), INT64))
     row_bytes = width * fold.total_bytes
-    if not _is_in_place(fold):
-        scratch = scratch._replace(totals=device.empty((adders, ids.bound, row_bytes), UINT8))
+    if in_ranges or not _is_in_place(fold):
+        scratch = scratch._replace(totals=device.empty((adders, bound, row_bytes), UINT8))
     if stops:
-        most = minimum(ids.bound, stops)
+        most = minimum(bound, stops)
         levels = maximum(ceil_div((ids.count - 1).bit_length(), RUN.bit_length() - 1) - 1, 1)
         scratch = scratch._replace(
             log=device.empty((adders, stops, row_bytes), UINT8),
-            long_segment_of=device.zeros((adders, ids.bound), position),
+            long_segment_of=device.zeros((adders, bound), position),
             owners=device.empty((adders, most, _OWNER_FIELDS), INT64),
             level_totals=device.empty((adders, most, levels, row_bytes), UINT8),
             most_long_segments=most,
             levels=levels,
         )
-    misses_cache = ids.bound * row_bytes > _CACHED_BYTES
-    compiled = _scatter_kernel(packed_variant(fold, terms, width), ids.values.dtype, position, misses_cache)
-    arguments, check = (terms, ids, epilogue, out, scratch), device.claim(kernel_rule(ids))
-    _launch.run(device, compiled, adders + (threads > 1), threads, *arguments, check=check)
+    misses_cache = not in_ranges and ids.bound * row_bytes > _CACHED_BYTES
+    variant = packed_variant(fold._replace(data=terms.data.dtype), terms, width)
+    compiled = _scatter_kernel(variant, ids.values.dtype, position, misses_cache, in_ranges)
+    arguments, check = (terms, ids, epilogue, out, scratch, ranges), device.claim(kernel_rule(ids))
+    _launch.run(
+        device, compiled, ranges.count if in_ranges else adders + (threads > 1), threads, *arguments, check=check
+    )
 
 
 @functools.cache
-def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetches: bool) -> Function:
+def _range_finder(variant: Variant) -> Function:
+    fold, width = variant.fold, variant.vector_width
+    data_bytes, row_bytes, out_bytes = (
+        width * each for each in (fold.data.itemsize, fold.total_bytes, fold.out.itemsize)
+    )
+
+    def of_range(
+        number: int, ranges: Ranges, terms: Terms, ids: Ids, out: Pointer, scratch: _Scratch
+    ) -> tuple[Any, ...]:
+        """Return a range's part of each, as if it were all."""
+        start, first = ranges.starts[number], number << ranges.bits
+        count, bound = ranges.starts[number + 1] - start, clamp(ids.bound - first, 0, 1 << ranges.bits)
+        cell, stop = first + number * _RANGE_GAP, start // RUN
+        long_segment = clamp(stop, 0, cell)
+        own = _Scratch(
+            advance(scratch.counts, cell),
+            advance(scratch.stops, number * (_FIRST_STOP + _RANGE_GAP) + 2 * stop),
+            advance(scratch.totals, cell * row_bytes),
+            advance(scratch.log, stop * row_bytes),
+            advance(scratch.long_segment_of, cell),
+            advance(scratch.owners, long_segment * _OWNER_FIELDS),
+            advance(scratch.level_totals, long_segment * scratch.levels * row_bytes),
+            scratch.most_long_segments,
+            scratch.levels,
+        )
+        rows = Terms(advance(terms.data, start * data_bytes), *terms[1:])
+        return rows, Ids(advance(ids.values, start), count, bound, *ids[3:]), advance(out, first * out_bytes), own
+
+    name_variant(of_range, variant)
+    finder: Function = CPU.function(of_range)
+    return finder
+
+
+@functools.cache
+def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetches: bool, in_ranges: bool) -> Function:
     fold, ops, width = variant.fold, fold_arithmetic(CPU, variant), variant.vector_width
-    row_bytes, in_place = width * fold.total_bytes, _is_in_place(fold)
+    row_bytes, in_place, of_range = (
+        width * fold.total_bytes,
+        _is_in_place(fold) and not in_ranges,
+        _range_finder(variant),
+    )
     only_converts = fold.combine in ("add", "multiply") and not fold.exact
     batch_ops = fold_arithmetic(CPU, variant._replace(vector_width=_BATCH))
     out_bytes = fold.out.itemsize
-    count, add_rows = _counter(id_type), _row_adder(variant, id_type, prefetches)
+    count, add_rows, push = _counter(id_type), _row_adder(variant, id_type, prefetches), pusher(variant)
 
-    def push(level_totals: Pointer, level_at: int, index: int, value: Pointer) -> None:
-        """Add term number `index` of a level. If that begins a new run, the old one goes up a level."""
-        while True:
-            total = ops.load(level_totals, level_at)
-            ops.store(level_totals, level_at, ops.combine(total if index % RUN else ops.identity(), value))
-            if index % RUN or not index:
-                break
-            level_at, index, value = level_at + width, index // RUN - 1, total
-
-    name_variant(push, variant)
-    push = CPU.function(push)
-
-    @kernel((variant, prefetches), values=id_type, stops=INT64, long_segment_of=position, owners=INT64)
+    @kernel((variant, prefetches), values=id_type, stops=INT64, starts=INT64, long_segment_of=position, owners=INT64)
     def scatter_rows(
-        task: int, tasks: int, terms: Terms, ids: Ids, epilogue: Epilogue, out: Pointer, scratch: _Scratch
+        task: int,
+        tasks: int,
+        terms: Terms,
+        ids: Ids,
+        epilogue: Epilogue,
+        out: Pointer,
+        scratch: _Scratch,
+        ranges: Ranges,
     ) -> int:
+        if in_ranges:
+            terms, ids, out, scratch = of_range(task, ranges, terms, ids, out, scratch)
+            tasks = 1
         # Count. Tasks take their roles as they start, so none waits for a count that Ctrl-C kept from beginning.
         task = add_and_fetch(scratch.stops, _STARTED, 1) - 1
         faulty = count(ids, scratch.counts, scratch.stops) if task == 0 else False
@@ -176,7 +223,11 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetche
                 long_segment = long_segment_of[key] - 1
                 full_runs = long_segment * _OWNER_FIELDS + _FULL_RUNS
                 push(
-                    level_totals, long_segment * scratch.levels * width, owners[full_runs], ops.load(log, entry * width)
+                    level_totals,
+                    long_segment * scratch.levels * width,
+                    width,
+                    owners[full_runs],
+                    ops.load(log, entry * width),
                 )
                 owners[full_runs] += 1
 
@@ -187,7 +238,7 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetche
                 total, level, pending = ops.load(totals, key * width), (length + RUN - 1) // RUN, length % RUN > 0
                 while True:
                     if pending:
-                        push(level_totals, level_at, level - 1, total)
+                        push(level_totals, level_at, width, level - 1, total)
                     total = ops.load(level_totals, level_at)
                     if level <= RUN:
                         break

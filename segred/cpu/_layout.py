@@ -19,11 +19,17 @@ def handled(dtype: DType) -> DType:
     return FLOAT32 if native(dtype) == FLOAT16 and not converts_float16() else native(dtype)
 
 
-def as_columns(terms: Terms) -> Terms | None:
-    """If the terms are in Fortran order, return them where they lie, with their columns as the outer axis."""
-    read_once = not terms.is_indirect  # other rows repay a copy
-    if read_once and (terms.outer, terms.weight_groups, terms.row_stride) == (1, 1, 1) and terms.data.is_readable():
-        return with_data(terms._replace(outer=terms.width, width=1), terms.data.transpose())
+def swapped(terms: Terms) -> Terms | None:
+    """Return the terms with their outer axis and their columns changing places, if that reads them as they lie."""
+    if terms.data.given_strides is None or not terms.data.is_readable() or terms.weight_groups != 1:
+        return None
+    # Rows that are selected repay a copy.
+    is_column_major = not terms.is_indirect and terms.outer == 1 and terms.width > 1 and terms.row_stride == 1
+    has_adjacent_outer = terms.width == 1 and terms.outer > 1 and terms.outer_stride == 1
+    if (is_column_major and not terms.data.has_readable_rows()) or (
+        has_adjacent_outer and not terms.weight_outer_stride
+    ):
+        return with_data(terms._replace(outer=terms.width, width=terms.outer), terms.data.transpose())
     return None
 
 

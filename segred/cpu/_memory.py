@@ -1,8 +1,10 @@
 """The host's memory: how much there is, and arrays whose rows touch as few cache lines as possible."""
 
 import contextlib
+import ctypes
 import functools
 import math
+import mmap
 import os
 import sys
 from pathlib import Path
@@ -11,12 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from segred._core.arrays import Shape, address_of
+from segred._core.arrays import Array, Shape, address_of
 from segred._core.dtypes import UINT8, DType
 from segred._core.tracing import Symbol, Trace
 from segred.cpu._intrinsics import CACHE_LINE
 
 _WORTH_ALIGNING = 1 << 16  # bytes
+_WORTH_HUGE_PAGES = 4 << 20
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -39,3 +42,14 @@ def allocate(trace: Trace, shape: Shape, dtype: DType, zeros: bool = False) -> S
 def _aligned(shape: Shape, dtype: DType, size: int) -> NDArray[Any]:
     buffer = np.empty(size + CACHE_LINE, UINT8)
     return np.ndarray(shape, dtype, buffer, -address_of(buffer) % CACHE_LINE)
+
+
+def prefer_huge_pages(trace: Trace, array: Array) -> None:
+    """Ask for what NumPy asks for its own arrays. A fresh one's page faults otherwise take longer than filling it."""
+    if sys.platform == "linux" and array.nbytes >= _WORTH_HUGE_PAGES:
+        trace.call(_advise, array.storage.address, array.nbytes)
+
+
+def _advise(address: int, size: int) -> None:
+    skipped = -address % mmap.PAGESIZE
+    ctypes.pythonapi.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)

@@ -6,20 +6,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import boolean, from_dtype
 
+from segred._codegen import rules
 from segred._codegen.binding import VecType, namespace
 from segred._codegen.fold import Variant, fold_arithmetic
 from segred._codegen.vec import Memory, Target, Vec, where
-from segred._core.dtypes import FLOAT32, DType
+from segred._core.dtypes import FLOAT32, UINT8, DType
 from segred._core.records import Fold, Pointer, Terms
-from segred.cuda._atomics import add_to, atomic_combine, is_tiny, vector_atomic_add
+from segred.cuda._atomics import atomic_combine, is_tiny, vector_atomic_add
 from segred.cuda._intrinsics import GPU, quotient, registers
 from segred.cuda._numba import cuda
 
 
 class Totals(NamedTuple):
     totals: Pointer  # (outer, segments, width)
-    counts: Pointer  # of each segment's terms. A min or a max tells only whether there are any
+    counts: Pointer  # of each segment's terms
     counted: int  # whether the epilogue needs them
+    # For a min or a max: a byte for each segment that has the identity as a term. Other terms show in the total.
+    has_identity: Pointer
     vectors: int  # threads for each row
     flag: Pointer  # of the check
 
@@ -32,11 +35,7 @@ def total_type_of(fold: Fold) -> DType:
 @functools.cache
 def atomic_arithmetic(variant: Variant, id_type: DType, vectorised: bool, batch: int) -> Any:
     fold, ops, vector_width = variant.fold, fold_arithmetic(GPU, variant), variant.vector_width
-    total_type, accumulated, is_extreme = (
-        total_type_of(fold),
-        VecType(fold.accumulator, vector_width),
-        fold.combine != "add",
-    )
+    total_type, accumulated = total_type_of(fold), VecType(fold.accumulator, vector_width)
 
     @GPU.bind()
     def combine_into(target: Target, totals: Memory, at: Vec, term: Vec, may_flush: Vec) -> None:
@@ -83,16 +82,15 @@ def atomic_arithmetic(variant: Variant, id_type: DType, vectorised: bool, batch:
         column = cell - outer_index * terms.width
         return part, outer_index, column, ops.weight_group(terms, column)
 
-    def count_in(to: Totals, key: int, count: int) -> None:
-        if is_extreme:
-            to.counts[key] = 1
-        else:
-            add_to(to.counts, key, count)
+    @GPU.bind()
+    def note_identity(target: Target, to: Any, key: Vec, term: Vec) -> None:
+        if fold.combine in ("min", "max"):
+            with target.when(functools.reduce(Vec.__or__, term.equals(rules.identity(fold)).split()), likely=False):
+                to.has_identity.store(key, target.constant(1, UINT8, 1))
 
     return namespace(
-        *(combine_into, combine_into_shared, overwrite, read, any_tiny, of_size),
+        *(combine_into, combine_into_shared, overwrite, read, any_tiny, of_size, note_identity),
         locate=GPU.function(locate),
-        count_in=GPU.function(count_in),
         declare_keys=registers(from_dtype(id_type), batch),
         declare_terms=registers(accumulated, batch),
     )

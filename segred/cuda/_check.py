@@ -40,7 +40,7 @@ def id_stats(device: Launcher, *all_ids: Ids) -> list[IdStats]:
     """Look at all the ids, and wait for the answers."""
     table = device.zeros((len(all_ids) * STATS_WORDS,), INT64)
     for i, ids in enumerate(all_ids):
-        launch_id_stats(device, ids, table.columns(i * STATS_WORDS, STATS_WORDS))
+        launch_id_stats(device, ids, table.along(-1, i * STATS_WORDS, STATS_WORDS))
     words, found = device.read(device.command(Queue.read, table, table.size)).items(), []
     for i, ids in enumerate(all_ids):
         from_fault, disorder, largest, first = words[i * STATS_WORDS : (i + 1) * STATS_WORDS]

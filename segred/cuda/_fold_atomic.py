@@ -11,10 +11,11 @@ from segred._codegen import rules
 from segred._codegen.fold import Variant, fold_arithmetic, variant_for
 from segred._codegen.vec import Memory, Target, Vec, where
 from segred._core.arrays import Array
-from segred._core.dtypes import FLOAT32, INT64, DType, component, is_integral
+from segred._core.dtypes import FLOAT32, INT64, UINT8, DType, component, is_integral
 from segred._core.records import UNSCALED, Epilogue, Fold, Ids, Pointer, Terms
 from segred._core.tracing import ceil_div
 from segred.cuda._atomic_totals import Totals, atomic_arithmetic, total_type_of
+from segred.cuda._atomics import add_to
 from segred.cuda._check import breaks_rule, claim_if_narrow
 from segred.cuda._fold_scatter import scatter_terms
 from segred.cuda._fold_wide import widest_vector
@@ -43,8 +44,9 @@ def fold_atomically(device: Launcher, fold: Fold, terms: Terms, ids: Ids, epilog
     totals = (device.zeros if fold.combine == "add" else device.empty)(shape, total_type_of(fold))
     if fold.combine != "add":
         device.cover(reset_kernel(fold), totals.size, totals, totals.size)
-    counted = epilogue.scaling != UNSCALED or fold.combine in ("min", "max")
+    counted, is_extreme = epilogue.scaling != UNSCALED, fold.combine in ("min", "max")
     counts = device.zeros((ids.bound,), INT64) if counted else None
+    has_identity = device.zeros((ids.bound,), UINT8) if is_extreme else None
 
     # Since Hopper, one atomic adds four floats. Others coalesce best with one column for each thread.
     vectorised = (
@@ -53,7 +55,14 @@ def fold_atomically(device: Launcher, fold: Fold, terms: Terms, ids: Ids, epilog
     ascending = bool(ids.ascending)
     vector_width = min(widest_vector(fold, terms), 16 // fold.accumulator.itemsize, 4) if vectorised or ascending else 1
     vectorised &= vector_width * fold.accumulator.itemsize > 4
-    to = Totals(totals, counts, counted, terms.outer * terms.width // vector_width, claim_if_narrow(device, terms, ids))
+    to = Totals(
+        totals,
+        counts,
+        counted,
+        has_identity,
+        terms.outer * terms.width // vector_width,
+        claim_if_narrow(device, terms, ids),
+    )
     variant = variant_for(fold, terms, vector_width)
     if ascending:
         strip = tuning.atomic_wide_strip if to.vectors >= 8 else tuning.atomic_narrow_strip
@@ -63,7 +72,7 @@ def fold_atomically(device: Launcher, fold: Fold, terms: Terms, ids: Ids, epilog
         scatter_terms(device, variant, vectorised, terms, ids, to)
 
     out = totals if in_place else device.empty(shape, fold.out)
-    if counted or not in_place:
+    if counted or is_extreme or not in_place:
         to = to._replace(flag=None)
         device.cover(finish_kernel(fold), out.size, out, to, epilogue, out.size, ids.bound, terms.width)
     return out
@@ -97,6 +106,7 @@ def strips_kernel(variant: Variant, id_type: DType, vectorised: bool) -> Kernel:
                     if start == first:
                         first_total, first_count = total, at + k - start
                     elif 0 <= key < ids.bound:
+                        atomic.note_identity(to, key, total)
                         atomic.overwrite(to.totals, base + key * terms.width, total)
                         if counting:
                             to.counts[key] = at + k - start
@@ -107,9 +117,10 @@ def strips_kernel(variant: Variant, id_type: DType, vectorised: bool) -> Kernel:
         count = stop - start
         while count:
             if 0 <= key < ids.bound:
+                atomic.note_identity(to, key, total)
                 atomic.combine_into(to.totals, base + key * terms.width, total, not atomic.any_tiny(total, True))
                 if counting:
-                    atomic.count_in(to, key, count)
+                    add_to(to.counts, key, count)
             key, total, count, first_count = first_key, first_total, first_count, 0
         if faulty:
             report_fault(to.flag)
@@ -134,18 +145,21 @@ def reset_kernel(fold: Fold) -> Kernel:
 @functools.cache
 def finish_kernel(fold: Fold) -> Kernel:
     @GPU.bind()
-    def finish(target: Target, out: Memory, totals: Memory, at: Vec, count: Vec, epilogue: Any) -> None:
-        total = totals.load(at, total_type_of(fold), 1).astype(fold.accumulator)
-        if fold.combine in ("min", "max") and not is_integral(total.dtype):
-            total = where(total.differs(total), total.like(math.nan), total)
+    def finish(target: Target, out: Memory, to: Any, at: Vec, segment: Vec, epilogue: Any) -> None:
+        total = to.totals.load(at, total_type_of(fold), 1).astype(fold.accumulator)
+        if fold.combine in ("min", "max"):
+            has_identity = to.has_identity.load(segment, UINT8, 1).astype(INT64)
+            count = where(total.differs(rules.identity(fold)), at.like(1), has_identity)
+            total = total if is_integral(total.dtype) else where(total.differs(total), total.like(math.nan), total)
+        else:
+            count = target.load_unless(to.counted.equals(0), to.counts, segment, INT64, 1)
         out.store(at, rules.finish(fold, total, count, epilogue))
 
-    @kernel(tuning.atomic_threads, fold, counts=INT64)
+    @kernel(tuning.atomic_threads, fold)
     def finish_totals(out: Pointer, to: Totals, epilogue: Epilogue, size: int, segments: int, width: int) -> None:
         at = cuda.grid(1)
         if at < size:
             row = quotient(at, width)
-            count = to.counts[row - quotient(row, segments) * segments] if to.counted else 0
-            finish(out, to.totals, at, count, epilogue)
+            finish(out, to, at, row - quotient(row, segments) * segments, epilogue)
 
     return finish_totals

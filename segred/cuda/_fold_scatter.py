@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba import int32, int64, uint8
 
@@ -11,7 +11,7 @@ from segred._core.dtypes import INT64, DType
 from segred._core.records import Ids, Pointer, Terms
 from segred._core.tracing import ceil_div, maximum, minimum
 from segred.cuda._atomic_totals import Totals, atomic_arithmetic, total_type_of
-from segred.cuda._atomics import add_to_count, claim_slot
+from segred.cuda._atomics import add_to, add_to_count, claim_slot
 from segred.cuda._check import breaks_rule
 from segred.cuda._intrinsics import GPU, WARP, pointer, quotient, report_fault
 from segred.cuda._jit import Kernel, kernel
@@ -47,7 +47,8 @@ def scatter_terms(device: Launcher, variant: Variant, vectorised: bool, terms: T
     copy_bits = minimum(slots // (2 * totals + 1), WARP // 2).bit_length()
     scatter = _Scatter(parts, minimum(totals << copy_bits, slots), copy_bits)
     if vectorised:
-        scatter = scatter._replace(left_out=device.empty((1,), INT64), stamp=device.trace.call(next, _stamps))
+        stamp: Any = device.trace.call(next, _stamps)
+        scatter = scatter._replace(left_out=device.empty((1,), INT64), stamp=stamp)
     device.cover(compiled, parts * to.vectors, terms, ids, to, scatter)
     if vectorised:  # even adding a zero would flush a subnormal total, so those are made only afterwards
         again = to._replace(counted=False, flag=None), scatter._replace(only_tiny=True)
@@ -90,6 +91,7 @@ def scatter_kernel(variant: Variant, id_type: DType, vectorised: bool) -> Kernel
             for k in range(each):
                 faulty |= breaks_rule(ids, keys[k], keys[k])
                 if 0 <= keys[k] < ids.bound and first + k * scatter.parts < ids.count:
+                    atomic.note_identity(to, keys[k], batch[k])
                     has_tiny |= atomic.any_tiny(batch[k], False)
                     term, at = atomic.of_size(batch[k], scatter.only_tiny), base + keys[k] * terms.width
                     number = at // vector_width
@@ -101,7 +103,7 @@ def scatter_kernel(variant: Variant, id_type: DType, vectorised: bool) -> Kernel
                     else:
                         atomic.combine_into(to.totals, at, term, not scatter.only_tiny)
                         if counting:
-                            atomic.count_in(to, keys[k], 1)
+                            add_to(to.counts, keys[k], 1)
             first += each * scatter.parts
         if faulty:
             report_fault(to.flag)
@@ -119,7 +121,7 @@ def scatter_kernel(variant: Variant, id_type: DType, vectorised: bool) -> Kernel
                 at = (tag << slot_bits | slot >> scatter.copy_bits) * vector_width
                 atomic.combine_into(to.totals, at, total, not scatter.only_tiny)
                 if count:
-                    atomic.count_in(to, quotient(at, terms.width), count)
+                    add_to(to.counts, quotient(at, terms.width), count)
             slot += threads * copies
 
     return scatter_rows

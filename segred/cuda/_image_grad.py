@@ -26,6 +26,7 @@ from segred._core.layout import contiguous
 from segred._core.records import RUN, TAPS, Crops, Pointer
 from segred._core.tracing import ceil_div
 from segred.cuda import _deferred
+from segred.cuda._atomics import load_count, raise_to
 from segred.cuda._intrinsics import GPU, WARP, WHOLE_WARP, from_lane, pointer, quotient, report_fault
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._launch import Launcher
@@ -137,7 +138,7 @@ def walk_kernel(variant: CropVariant) -> Kernel:
         band = quotient(cuda.grid(1) >> 5, across)
         image, left = quotient(band, down), ((cuda.grid(1) >> 5) - band * across) * WARP
         top, x, base = (band - image * down) * rows, left + lane, (cuda.threadIdx.x >> 5) * rows * line
-        if image >= crops.batch:
+        if image >= crops.batch or cuda.any_sync(WHOLE_WARP, load_count(gave_up, 0) != 0):
             return
         for k in range(rows * depth):
             totals[base + k * WARP + lane] = 0
@@ -161,7 +162,8 @@ def walk_kernel(variant: CropVariant) -> Kernel:
                 columns = count_short_of(_PAST, spacing, _X, crops.crop_width, x, x) - first_column
                 met += max((stop_row - row) * columns, 1)
                 if cuda.any_sync(WHOLE_WARP, met > RUN):
-                    gave_up[0] = 1
+                    if lane == 0:
+                        raise_to(gave_up, 0, 1)
                     return
                 while row < stop_row and cuda.any_sync(WHOLE_WARP, columns > 0):
                     column = first_column

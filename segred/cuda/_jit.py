@@ -55,7 +55,7 @@ def kernel(
 
 @functools.cache
 def gated(inner: Kernel) -> Kernel:
-    """Return a kernel that takes a byte's address and another's arguments, and runs that one if the byte is set."""
+    """Return a kernel that takes a flag's address and another's arguments, and runs that one if the flag is set."""
     body = GPU.function(inner.function)
 
     def if_set(gate: Pointer, arguments: tuple[Any, ...]) -> None:
@@ -64,5 +64,5 @@ def gated(inner: Kernel) -> Kernel:
 
     name_variant(if_set, inner.function.__qualname__)
     return Kernel(
-        if_set, inner.threads, (types.CPointer(types.uint8), types.Tuple(inner.parameters)), inner.blocks_per_sm
+        if_set, inner.threads, (types.CPointer(types.int64), types.Tuple(inner.parameters)), inner.blocks_per_sm
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from segred._core.arrays import Array, Storage, as_ndarray
 from segred._core.device import Caller, Check, Device, Slot, Step
-from segred._core.dtypes import UINT8, DType
+from segred._core.dtypes import INT64, DType
 from segred._core.tracing import Symbol, Trace, ceil_div
 from segred.cuda._driver import checked, open_gpu
 from segred.cuda._jit import Kernel, gated
@@ -61,8 +61,8 @@ class Launcher(Device):
         self.launch(kernel, ceil_div(threads, kernel.threads), *arguments)
 
     def with_fallback(self, attempt: Callable[[Array, Array], None], fallback: Callable[[], Array]) -> Array:
-        """Have an attempt fill the fallback's result. Kernels of the fallback return at once, unless it sets a byte."""
-        gave_up = self._gate = self.zeros((1,), UINT8)
+        """Have an attempt fill the fallback's result. Kernels of the fallback return at once, unless it sets a flag."""
+        gave_up = self._gate = self.zeros((1,), INT64)
         earlier, self._steps = self._steps, []
         out = fallback()
         later, self._steps, self._gate = self._steps, earlier, None

@@ -29,6 +29,9 @@ from segred.cuda._tuning import tuning
 from segred.cuda._windows import padded, staged_elements, tiling, windows_in
 
 _SECTOR_BYTES = 32
+_FEW_TERMS = 1024  # for which only the launches count
+_MOST_SEGMENTS = 1 << 31  # over the outer axis, to keep the grid within its limit
+_RESIDENT_THREADS = 768  # on an SM, which limits their registers
 _LISTED, _TICKETS, _SUMMED, _COUNTERS = range(4)
 
 
@@ -55,6 +58,14 @@ class _Work(NamedTuple):
     listed: Pointer  # the segment, start and share of each run of a long segment
     maxima: Pointer  # of the long segments, by their first slot, as is the next
     totals: Pointer
+
+
+def suits(outer: int, count: int, width: int, segments: int) -> bool:
+    """Folds and elementwise rules keep more threads busy on wide rows, on long segments, and on a short axis."""
+    if width > tuning.softmax_most_width or outer * segments >= _MOST_SEGMENTS:
+        return False
+    is_small = outer * count <= _FEW_TERMS
+    return is_small or (count * width >= tuning.softmax_threads and count <= tuning.softmax_mean_length * segments)
 
 
 def softmax_family(
@@ -156,7 +167,16 @@ def short_kernel(variant: SoftmaxVariant, id_type: DType) -> Kernel:
         variant.permuted,
     )
 
-    @kernel(threads, variant, offsets=position, order=position, arrivals=INT32, listed=INT64, ids=id_type)
+    @kernel(
+        threads,
+        variant,
+        _RESIDENT_THREADS // threads,
+        offsets=position,
+        order=position,
+        arrivals=INT32,
+        listed=INT64,
+        ids=id_type,
+    )
     def softmax_of_short_segments(work: _Work, grouping: Grouping, to: Outputs, ids: Pointer, size: int) -> None:
         staged, batch = pointer(cuda.shared.array(staged_bytes, uint8, alignment=16)), steps.declare_batch()
         number, thread = quotient(cuda.blockIdx.x, work.shares), int64(cuda.threadIdx.x)
@@ -222,7 +242,8 @@ def short_kernel(variant: SoftmaxVariant, id_type: DType) -> Kernel:
         while at < size:
             rows = quotient(at, work.width)
             row = rows - quotient(rows, work.count) * work.count
-            if not (low < high and 0 <= ids[row] < grouping.segments if permuted else low <= row < high):
+            is_kept = (low < high and 0 <= ids[row] < grouping.segments) if permuted else low <= row < high
+            if not is_kept:
                 steps.write_dropped(work.results, at)
             at += cuda.gridsize(1)
 

@@ -5,7 +5,7 @@ digits are then the segments' offsets. More bits take more passes over one bucke
 """
 
 from segred._core.arrays import Array
-from segred._core.dtypes import INT32, UINT8, position_type
+from segred._core.dtypes import INT32, INT64, UINT8, position_type
 from segred._core.records import Grouping, Ids
 from segred._core.tracing import ceil_div, maximum, minimum
 from segred.cuda._launch import Launcher
@@ -34,7 +34,7 @@ def group(device: Launcher, ids: Ids, payload: Array | None) -> Grouping:
     low_bits = maximum(minimum(fitting, DIGIT_BITS), (ids.bound // (MOST_DIGITS - 1)).bit_length())
     buckets, key_bytes = (ids.bound >> low_bits) + 1, ceil_div(low_bits, 8)
     keys, starts = device.empty((ids.count, key_bytes), UINT8), device.empty((buckets + 1,), position)
-    first = Sorted(_items(device, ids, payload), keys, key_bytes, starts, buckets + 1, device.zeros((1,), UINT8))
+    first = Sorted(_items(device, ids, payload), keys, key_bytes, starts, buckets + 1, device.zeros((1,), INT64))
     sort_pass(device, ids, Pass(Digit(low_bits, _WHOLE_DIGIT, buckets + 1), id_bytes), payload, first)
     within = Pass(Digit(0, (1 << low_bits) - 1, 1 << low_bits), key_bytes, buckets, starts, first.has_large)
     sort_pass(device, ids._replace(values=keys), within, first.items, last)

@@ -59,7 +59,7 @@ class Pass(NamedTuple):
     id_bytes: int
     buckets: int = 1
     starts: Pointer = None  # of the buckets, if there are several
-    has_large: Pointer = None  # a byte that tells whether any of those outgrows a tile
+    has_large: Pointer = None  # a flag that tells whether any of those outgrows a tile
     stretch: int = 0  # ids for each block
     rows: int = 0
     table: Pointer = None  # (rows + 1, digit.values): each stretch's counts, and then the sums of those before it
@@ -140,7 +140,7 @@ def _key_steps(key_type: DType, each: int) -> tuple[Function, Function]:
                 absent = [(left <= 0) | skips.differs(0), *(left <= k * WARP for k in range(1, each))]
                 loaded = [target.load_unless(absent[k], start, first.like(k * WARP), dtype, 1) for k in range(each)]
                 is_negative = is_large = faulty.value
-                for k, value in enumerate(each.astype(wide) for each in loaded):
+                for k, value in enumerate(one.astype(wide) for one in loaded):
                     is_present, is_inside = ~absent[k], value.bits() < bound.astype(wide).bits()
                     key = where(is_present, where(is_inside, value.astype(key_type), bound), bound.like(-1))
                     keys.store(first.like(k), key)
@@ -271,6 +271,7 @@ def place_kernel(key_type: DType, item_type: DType, position: DType) -> Kernel:
         threads, blocks_per_sm=1, starts=position, table=position, offsets=position, payload=item_type, items=item_type
     )
     def place_ids(ids: Ids, step: Pass, payload: Pointer, numbers: int, to: Sorted, flag: Pointer) -> None:
+        """For each tile of the stretch: load its keys, rank them within warps, scan the counts, and write."""
         # One array holds each warp's counts of digits, then the sorted keys, and then their items.
         staged = pointer(cuda.shared.array(staged_bytes, uint8, alignment=8))
         counters, sorted_keys, sorted_items = (
@@ -298,7 +299,14 @@ def place_kernel(key_type: DType, item_type: DType, position: DType) -> Kernel:
         )
         if nth < 0:
             return
+        digit = thread
+        while origin == end and digit < min(digits, to.offset_count - bucket * digits):
+            to.offsets[bucket * digits + digit] = origin
+            digit += threads
+        if origin == end:
+            return
 
+        # Find where this block's ids go, from the counts of all the bucket's stretches.
         digit, before = thread, origin
         while is_large and digit - thread < digits:
             total = earlier = 0
@@ -369,7 +377,7 @@ def place_kernel(key_type: DType, item_type: DType, position: DType) -> Kernel:
                     ranks[k] += firsts[own] + own_counters[own]
             cuda.syncthreads()
 
-            # A thread writes the ids that stand a block apart in the sorted tile.
+            # For now `places` counts from the tile's start. A thread writes the ids that stand a block apart in the sorted tile.
             written, own_items = thread - skew, shifted_by(payload, start + first)
             to_write, skips, own_keys = int32(size - written), written < 0, shifted_by(sorted_keys, written)
             for k in range(each):

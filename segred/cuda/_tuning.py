@@ -21,10 +21,12 @@ class Tuning:
     narrow_staged_bytes: int = 24 << 10
     most_windows: int = 15  # of RUN keys, in the tile of a narrow fold or a softmax
 
+    softmax_most_width: int = 16
+    softmax_mean_length: int = 64  # of the segments, at most
     softmax_threads: int = 256
     softmax_staged_bytes: int = 40 << 10  # at least 16 KiB
     softmax_long_threads: int = 64  # for each run of a long segment
-    softmax_long_blocks_per_sm: int = 16
+    softmax_long_blocks_per_sm: int = 8
 
     sort_threads: int = 512  # at most 512, for the counters to fit in shared memory
     sort_ids_per_thread: int = 16  # even, and at most 8,192 for a block

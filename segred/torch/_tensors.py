@@ -10,6 +10,7 @@ from segred._core.settings import is_deterministic_by_default
 from segred._core.tracing import Symbol, Untraceable
 from segred._runtime.adapters import Spec
 from segred._runtime.signatures import register, register_tuple
+from segred.cpu._memory import prefer_huge_pages
 from segred.torch._internals import current_stream, dispatch_keys, is_observed, only_backends_follow
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 bfloat16 float16 float32 float64 complex64 complex128"
@@ -83,6 +84,8 @@ def allocate(like: Symbol, array: Array) -> Symbol:
     template, lengths = f"{{}}({'{}, ' * max(len(array.shape), 1)}dtype={{}}, device={{}})", array.shape or ((),)
     made = like.trace.run(template, torch.empty, *lengths, TORCH_TYPES[array.dtype], like.value.device)
     array.storage.address, array.storage.owner = made.get(".data_ptr()"), made
+    if array.is_on_host:
+        prefer_huge_pages(like.trace, array)
     return made
 
 

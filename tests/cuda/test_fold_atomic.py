@@ -84,3 +84,11 @@ def test_a_zero_beside_ordinary_values_flushes_no_subnormal_total(gpu, rng, func
     data = rng.integers(1, 9, (len(ids), 8)).astype(np.float32)
     data[:, 1] = np.where(rng.random(len(ids)) < 0.5, 0, data[:, 1] * np.float32(2.0**-149))
     assert_same_bits(gpu.call(function, data, ids, segments, deterministic=False), reduce("sum", data, ids, segments))
+
+
+@pytest.mark.parametrize("function", ["unsorted_segment_max", "segment_max"])
+@pytest.mark.parametrize(("dtype", "lowest"), [(np.float32, -np.inf), (np.int64, -(2**63))])
+def test_a_segment_of_only_the_lowest_value_is_not_empty(gpu, deterministic, function, dtype, lowest):
+    data, ids = np.array([[5, lowest], [lowest, 5], [lowest, lowest]], dtype), np.int32([0, 2, 3])
+    got = gpu.call(function, data, ids, 4, fill_value=7, deterministic=deterministic)
+    assert got.tolist() == [[5, lowest], [7, 7], [lowest, 5], [lowest, lowest]]

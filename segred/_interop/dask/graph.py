@@ -12,7 +12,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from segred._core.records import RUN
 from segred._interop.dask import tasks
-from segred._interop.dask.chunks import aligned, keeps_rows, segments_per_block
+from segred._interop.dask.chunks import aligned, carries_runs, keeps_rows, segments_per_block
 from segred._interop.dask.tables import joined
 from segred._interop.dask.tree import Graph, Key, Tree
 from segred._ops.reduce.primitives import Reduce
@@ -32,16 +32,16 @@ def lazy_reduction(call: Reduce, data: Any, weights: Any, ids: Any) -> da.Array:
     lengths = (block_length,) * (bound // block_length) + (bound % block_length,) * (bound % block_length > 0)
     out_chunks = *chunks[:axis], lengths, *chunks[axis + 1 :]
 
-    job = tasks.Job(call.reduction, bool(call.deterministic), count, axis)
+    job = tasks.Job(call.reduction, bool(call.deterministic), count, axis, bound * carries_runs(call, rows))
     token, graph = tokenize(repr((job, tasks.IdRule.of(call.by), out_chunks)), data, weights, ids), Graph()
     name, groups = f"segment-{call.operation}-{token}", _add_groups(graph, token, call.by, ids)
     earlier: list[Any] = [None] * len(groups)
-    if keeps_rows(call) and not job.reduction.exact:
+    if keeps_rows(call) and not (job.reduction.exact or job.carried_segments):
         earlier = _add_earlier_counts(graph, token, groups, -(-min(bound, count) // rows))
 
     # A segment shrinks to about a run's worth of rows, or to one.
     parts = -(-min(count, bound * (RUN if keeps_rows(call) else 1)) // rows)
-    merging = Tree(len(groups), max(1, min(parts, bound)))
+    merging = Tree(1, 1) if job.carried_segments else Tree(len(groups), max(1, min(parts, bound)))
     sorting = Tree(merging.parts, len(lengths), block_length)
     for others in itertools.product(*(range(len(each)) for i, each in enumerate(chunks) if i != axis)):
         places = [(*others[:axis], i, *others[axis:]) for i in range(max(len(groups), len(lengths)))]
@@ -49,6 +49,8 @@ def lazy_reduction(call: Reduce, data: Any, weights: Any, ids: Any) -> da.Array:
             (partial(tasks.started, job), *of_ids, _key_of(data, place), _key_of(weights, place))
             for place, *of_ids in zip(places, groups, earlier, strict=False)
         ]
+        if job.carried_segments:
+            leaves = [_add_chain(graph, (f"carry-{token}", *others), leaves)]
         states = merging.build(graph, (f"merge-{token}", *others), leaves, tasks.share_of_state, tasks.merged_states)
         results = [(partial(tasks.finished, job.reduction), state) for state in states]
         tables = sorting.build(graph, (f"results-{token}", *others), results, tasks.share_of_table, joined)
@@ -57,6 +59,15 @@ def lazy_reduction(call: Reduce, data: Any, weights: Any, ids: Any) -> da.Array:
             graph[name, *place] = partial(tasks.block, job, place[axis] * block_length, shape), table
     layers = HighLevelGraph.from_collections(name, graph, [each for each in (data, weights, ids) if each is not None])
     return da.Array(layers, name, out_chunks, meta=np.empty((0,) * len(out_chunks), spec.dtype))
+
+
+def _add_chain(graph: Graph, name: Key, leaves: list[Any]) -> Any:
+    """Give each chunk's task the one before as `earlier`, and return the last."""
+    task = leaves[0]
+    for i, (start, groups, _, *operands) in enumerate(leaves[1:]):
+        graph[*name, i] = task
+        task = start, groups, (*name, i), *operands
+    return task
 
 
 def _only_checking(call: Reduce, spec: Spec, ids: da.Array) -> da.Array:

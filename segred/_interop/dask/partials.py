@@ -12,19 +12,19 @@ from numpy.typing import NDArray
 from segred._codegen.limbs import words_of
 from segred._core.arrays import Array
 from segred._core.device import Device
-from segred._core.dtypes import INT64, DType, is_integral
+from segred._core.dtypes import INT64, DType, is_integral, native
 from segred._core.layout import contiguous
-from segred._core.records import RUN, Fold, terms_of
+from segred._core.records import RUN, Fold, Grouping, terms_of
 from segred._interop.dask.tables import Groups, Table, folded, groups_of, joined, totals
 from segred._ops.reduce.folds import COUNTING
 from segred._runtime.dispatch import on_device
 from segred._runtime.signatures import Static
-from segred.cpu import _limbs
+from segred.cpu import _limbs, _open_runs
 
 Partial: TypeAlias = list[Table]
 
 
-_limb_sums, _rounded_limbs = on_device(_limbs.sums), on_device(_limbs.rounded)
+_limb_sums, _rounded_limbs, _closed = on_device(_limbs.sums), on_device(_limbs.rounded), on_device(_open_runs.closed)
 
 
 def _terms(fold: Fold, values: NDArray[Any], weights: NDArray[Any] | None) -> NDArray[Any]:
@@ -110,6 +110,49 @@ class InOrder(NamedTuple):
         return _ascending(joined([*roots, carried]))
 
 
+class Carried(NamedTuple):
+    """The open runs of all segments, which pass from chunk to chunk as one table. Its ranks are the counts."""
+
+    fold: Fold
+    levels: int
+    segments: int
+
+    def start(
+        self, values: NDArray[Any], weights: NDArray[Any] | None, groups: Groups, earlier: Partial | None
+    ) -> Partial:
+        if earlier is None:
+            open_runs = np.zeros((values.shape[0], self.segments, self.levels, values.shape[2]), self.fold.accumulator)
+            earlier = [Table(np.arange(self.segments), open_runs, np.zeros(self.segments, INT64))]
+        (table,), lists = earlier, (each.astype(INT64) for each in groups)
+        counts = table.ranks.copy()
+        counts[groups.segments] += groups.counts
+        if len(groups.segments):
+            fold = Static(self.fold._replace(data=native(values.dtype)))
+            table = table._replace(values=_advanced(fold, values, weights, *lists, table.values, table.ranks))
+        return [table._replace(ranks=counts)]
+
+    def finish(self, partial: Partial) -> Table:
+        (table,) = partial
+        return Table(table.segments, _closed(Static(self.fold), table.values, table.ranks)).take(
+            np.flatnonzero(table.ranks)
+        )
+
+
+@on_device
+def _advanced(
+    device: Device,
+    fold: Fold,
+    values: Array,
+    weights: Array | None,
+    segments: Array,
+    offsets: Array,
+    order: Array,
+    *state: Array,
+) -> Array:
+    terms = terms_of(values, None, values.shape[1], weights and contiguous(device, weights))
+    return _open_runs.advanced(device, fold, terms, Grouping(offsets, order, segments.size), segments, *state)
+
+
 class Exactly(NamedTuple):
     """The terms themselves, and limbs for each segment whose terms would take more room."""
 
@@ -148,17 +191,21 @@ def _ascending(table: Table) -> Table:
     return table.take(np.argsort(table.segments, kind="stable"))
 
 
-Arithmetic: TypeAlias = AnyOrder | InOrder | Exactly
+Arithmetic: TypeAlias = AnyOrder | InOrder | Carried | Exactly
 
 
 def needs_order(fold: Fold) -> bool:
     return fold.combine in ("add", "multiply") and not (fold.exact or is_integral(fold.accumulator))
 
 
-def arithmetic_of(fold: Fold, is_ordered: bool, count: int) -> Arithmetic:
+def levels_for(count: int) -> int:
+    return next(levels for levels in itertools.count(2) if RUN**levels > count)
+
+
+def arithmetic_of(fold: Fold, is_ordered: bool, count: int, carried_segments: int) -> Arithmetic:
     """Choose for a fold of `count` terms in all."""
     if fold.exact:
         return Exactly(fold)
-    if is_ordered and needs_order(fold):
-        return InOrder(fold, next(levels for levels in itertools.count(2) if RUN**levels > count))
-    return AnyOrder(fold)
+    if not (is_ordered and needs_order(fold)):
+        return AnyOrder(fold)
+    return Carried(fold, levels_for(count), carried_segments) if carried_segments else InOrder(fold, levels_for(count))

@@ -13,7 +13,7 @@ from segred._core.dtypes import INT64, DType, native, unsigned
 from segred._core.layout import contiguous
 from segred._core.records import UNSCALED
 from segred._core.tracing import value_of
-from segred._interop.dask.partials import Arithmetic, Partial, arithmetic_of
+from segred._interop.dask.partials import Arithmetic, Carried, Partial, arithmetic_of
 from segred._interop.dask.tables import Groups, Table, groups_of, joined, totals
 from segred._ops.pointwise import mapped
 from segred._ops.reduce.folds import COUNTING, DATA, WEIGHTS, Reduction, addends, quotient
@@ -34,6 +34,7 @@ class Job(NamedTuple):
     is_ordered: bool
     count: int  # type: ignore[assignment]
     axis: int
+    carried_segments: int = 0  # all of them, if each chunk takes up the state of the one before
 
 
 class IdRule(NamedTuple):
@@ -88,7 +89,8 @@ def earlier_counts(tables: Sequence[Table], wanted: Table | None = None) -> Tabl
     return table if wanted is None else table.take(np.flatnonzero(np.isin(table.segments, wanted.segments)))
 
 
-def started(job: Job, groups: Groups, earlier: Table | None, data: Any, weights: Any) -> State:
+def started(job: Job, groups: Groups, earlier: Table | State | None, data: Any, weights: Any) -> State:
+    """`earlier` is the counts of the chunks before, or if the job carries its state, that state."""
     fold, ranks = job.reduction.fold, np.zeros(len(groups.segments), INT64)
     # Dask holds no chunk to what its array declares.
     data, weights = (
@@ -96,10 +98,11 @@ def started(job: Job, groups: Groups, earlier: Table | None, data: Any, weights:
     )
     if data is not None and native(data.dtype) != fold.data:
         raise TypeError(f"data has a chunk of dtype {data.dtype}, but its Dask array declares {fold.data}")
-    if earlier is not None:
+    if isinstance(earlier, Table):
         _, mine, theirs = np.intersect1d(groups.segments, earlier.segments, assume_unique=True, return_indices=True)
         ranks[mine] = earlier.values[0, theirs, 0]
-    count, state = len(groups.order), []
+    count = len(groups.order)
+    state: State = []
     before, after = ((), ()) if data is None else (data.shape[: job.axis], data.shape[job.axis + 1 :])
 
     def as_rows(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
@@ -118,8 +121,14 @@ def started(job: Job, groups: Groups, earlier: Table | None, data: Any, weights:
             values = data.reshape(math.prod(before), count, math.prod(after))
         else:
             values = np.broadcast_to(np.ones((), addend.fold.data), (1, count, 1))
-        arithmetic = arithmetic_of(addend.fold, job.is_ordered, job.count)
-        state.append((arithmetic, arithmetic.start(values, factors, groups, ranks)))
+        arithmetic = arithmetic_of(addend.fold, job.is_ordered, job.count, job.carried_segments)
+        carried = earlier[len(state)][1] if isinstance(earlier, list) else None
+        if isinstance(arithmetic, Carried):
+            partial = arithmetic.start(values, factors, groups, carried)
+        else:
+            partial = arithmetic.start(values, factors, groups, ranks)
+            partial = partial if carried is None else _merged(arithmetic, [carried, partial])
+        state.append((arithmetic, partial))
     return state
 
 
@@ -135,8 +144,13 @@ def merged_states(states: Sequence[State]) -> State:
     merged = []
     for same_fold in zip(*states, strict=True):
         (arithmetic, *_), partials = zip(*same_fold, strict=True)
-        merged.append((arithmetic, arithmetic.shrink([joined(tables) for tables in zip(*partials, strict=True)])))
+        merged.append((arithmetic, _merged(arithmetic, partials)))
     return merged
+
+
+def _merged(arithmetic: Arithmetic, partials: Sequence[Partial]) -> Partial:
+    assert not isinstance(arithmetic, Carried)
+    return arithmetic.shrink([joined(tables) for tables in zip(*partials, strict=True)])
 
 
 def finished(reduction: Reduction, state: State) -> Table:

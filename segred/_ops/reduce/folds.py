@@ -108,14 +108,6 @@ def _is_one_fold(reduction: Reduction, weighted: bool) -> bool:
     return epilogue.scaling == UNSCALED or not (weighted or is_integral(fold.accumulator))
 
 
-def scratch_per_result(reduction: Reduction, weighted: bool) -> int:
-    """Return the most bytes of totals, estimates and divisors that stand behind one element of the result."""
-    accumulator = reduction.fold.accumulator
-    if not _is_one_fold(reduction, weighted):
-        return (2 + is_integral(accumulator)) * accumulator.itemsize
-    return 0 if accumulator == reduction.fold.out else accumulator.itemsize
-
-
 def terms_for(device: Device, layout: Layout, accumulator: DType) -> Terms:
     data, indices, count = layout.data, layout.indices, math.prod(layout.along)
     if data is None:

@@ -16,7 +16,7 @@ from segred._core.dtypes import BOOL, DType, arithmetic_type, native, position_t
 from segred._core.layout import contiguous, flat_integers
 from segred._core.records import Grouping, Terms, rounding
 from segred._ops.pointwise import Map, fitted, mapped, then
-from segred._ops.reduce.folds import Layout, Reduction, reduce, reduction_for, scratch_per_result, terms_for
+from segred._ops.reduce.folds import Layout, Reduction, reduce, reduction_for, terms_for
 from segred._runtime.adapters import Operand, Spec, array_of
 from segred._runtime.autodiff import pullback
 from segred._runtime.dispatch import apply
@@ -57,13 +57,16 @@ class Reduce(Segmented, stored_as="reduce"):
         looks_first &= device.gpu is None or self.rows is not None
         by, *rows = checked_ids(device, self.by, *filter(None, [self.rows]), looks_first=looks_first)
         shape = *before, by.bound, *after
-        size = math.prod(shape)
-        scratch = size * scratch_per_result(reduction, self.weights is not None) + 8 * by.bound if size else 0
-        require_room(device, count_of_segments(by), shape, self.dtype, scratch)
-        if not size:
+        require_room(device, count_of_segments(by), shape, self.dtype)
+        if not math.prod(shape):
             return [device.empty(shape, self.dtype)]
 
-        layout = Layout(array_of(self.data), None, array_of(self.weights), before, self.by.shape, after)
+        # Columns that repeat another have its results too.
+        data = array_of(self.data)
+        if data is not None and data.given_strides is not None:
+            data = self._distinct_columns(data)
+            before, after = _around(data, self.axis, self.rows, self.by)
+        layout = Layout(data, None, array_of(self.weights), before, self.by.shape, after)
         form = by.for_fold(None if rows else math.prod(after) * reduction.fold.total_bytes)
         if (
             rows
@@ -78,7 +81,18 @@ class Reduce(Segmented, stored_as="reduce"):
             form = form._replace(order=None)
         elif rows:
             layout = layout._replace(indices=rows[0].flat().values)
-        return [reduce(device, reduction, layout, form).reshape(shape)]
+        results = reduce(device, reduction, layout, form).reshape((*before, by.bound, *after))
+        return [contiguous(device, results, shape=shape)]
+
+    def _distinct_columns(self, data: Array) -> Array:
+        """Undo a broadcast along the axes around the terms', unless the weights vary there."""
+        terms_axes = range(self.axis, self.axis + (1 if self.rows else len(self.by.shape)))
+        weights = () if self.weights is None else self.weights.shape
+        shape = (
+            1 if i not in terms_axes and not stride and (i >= len(weights) or weights[i] == 1) else length
+            for i, (length, stride) in enumerate(zip(data.shape, data.strides, strict=True))
+        )
+        return data.view(tuple(shape), data.strides)
 
     def _weights_in(self, device: Device, order: Array) -> Array:
         weights = cast(Operand, self.weights).array
@@ -258,7 +272,7 @@ class ExclusiveProduct(Segmented, stored_as="exclusive product"):
         return fitted(apply(self.replace(tangents=cotangent)), cast(Operand, self.tangents))  # a Hessian is symmetric
 
 
-def _around(data: Operand, axis: int, rows: AnyIds | None, along: AnyIds) -> tuple[Shape, Shape]:
+def _around(data: Operand | Array, axis: int, rows: AnyIds | None, along: AnyIds) -> tuple[Shape, Shape]:
     """Return the axes before and after those of the terms."""
     return data.shape[:axis], data.shape[axis + (len(along.shape) if rows is None else 1) :]
 

@@ -5,12 +5,13 @@ No duplicates are merged, and no stored zeros dropped.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from segred._core.dtypes import INT64
+from segred._core.dtypes import INT64, position_type
 from segred._ops.frozen import HeldIds
 from segred._ops.reduce.primitives import Gather
 from segred._ops.segments import Keep, OffsetsToIds, Sort
@@ -28,7 +29,7 @@ class Entries(NamedTuple):
     held: list[HeldIds] | None = None  # where a `CSR` or `COO` holds the arrays of the two
     sorted_values: list[Any] | None = None  # where it holds its values in the order of each axis's sort
 
-    def prepared(self, axis: int, sorts: bool) -> Entries:
+    def prepared(self, axis: int, sorts: bool, row_bytes: int = 0) -> Entries:
         """Add what folds along one axis would otherwise work out at every call, if there is a place to keep it."""
         sides = [self.rows, self.columns]
         by, other = sides[axis], sides[1 - axis]
@@ -38,7 +39,7 @@ class Entries(NamedTuple):
         if needs_ids:
             sides[1 - axis] = other = other.replace(values=apply(OffsetsToIds(other)))
         if needs_sort:
-            offsets, order, sorted_rows = apply_all(Sort(by, other))
+            offsets, order, sorted_rows = apply_all(Sort(by, other, row_bytes))
             sides[axis] = GroupedIds(by.shape, offsets, by.rule, order, by.values, sorted_rows)
         if _may_keep(sides):
             self.held[:] = map(HeldIds.of, sides)
@@ -121,7 +122,17 @@ def _coordinates(a: Any) -> tuple[Any, Any, Any]:
 
 def _diagonals(a: Any) -> tuple[Any, Any, Any]:
     # Here tocoo drops zeros, and its order differs between releases.
-    columns = np.broadcast_to(np.arange(a.data.shape[1], like=a.offsets), a.data.shape)
-    rows = columns - a.offsets[:, None]
-    inside = (rows >= 0) & (rows < a.shape[0]) & (columns < a.shape[1])
-    return a.data[inside], rows[inside], columns[inside]
+    length, offsets = min(a.data.shape[1], a.shape[1]), a.offsets.tolist()
+    spans = [range(length)[max(offset, 0) : max(a.shape[0] + offset, 0)] for offset in offsets]
+    ends = list(itertools.accumulate(map(len, spans), initial=0))
+    numbers = np.arange(length, dtype=position_type(max(a.shape)), like=a.offsets)
+    values, rows, columns = (np.empty(ends[-1], each.dtype, like=a.offsets) for each in (a.data, numbers, numbers))
+    for i, span in enumerate(spans):
+        if span:
+            entries, inside = slice(ends[i], ends[i + 1]), slice(span.start, span.stop)
+            values[entries], rows[entries], columns[entries] = (
+                a.data[i, inside],
+                numbers[inside] - offsets[i],
+                numbers[inside],
+            )
+    return values, rows, columns

@@ -8,7 +8,7 @@ import numpy as np
 from segred._core.dtypes import BOOL, FLOAT32, DType, is_half, is_integral, native
 from segred._ops.pointwise import data_for, mapped, weights_for
 from segred._ops.reduce.folds import sum_type
-from segred._ops.reduce.primitives import Reduce
+from segred._ops.reduce.primitives import Gather, Reduce
 from segred._ops.sparse.entries import Entries, entries_from, read_scipy
 from segred._ops.sparse.matrices import Matrix
 from segred._runtime.adapters import Operand, adapter_of
@@ -69,15 +69,18 @@ def sparse_dense_matmul(
 
     # A sort that is kept pays from the second product on. The atomic kernels need none.
     sorts = b.size > 0 and (setting is not False or not b.is_on_gpu())
-    entries = entries.prepared(axis, sorts)
+    entries = entries.prepared(axis, sorts, b.size // (inner or 1) * out.itemsize)
     if not (b.is_concrete() and values.is_concrete()):  # gradients go the other way
         entries = entries.prepared(1 - axis, sorts and not b.is_concrete())
     elif sorts:
         entries = entries.in_order(axis)
     by, rows = (entries.columns, entries.rows) if adjoint_a else (entries.rows, entries.columns)
     values = weights_for(_conjugate(entries.values) if adjoint_a else entries.values, "a", out)
-    b = data_for(_conjugate(b).transpose() if adjoint_b else b, "b", out)
-    return apply(Reduce("sum", b, out, values, rows, by=by, axis=0, deterministic=setting)).raw
+    b, selects = b.transpose() if adjoint_b else b, True
+    if adjoint_b and b.dtype.kind == "c" and native(b.dtype) == out and values.size < inner:
+        b, selects = apply(Gather(b, None, rows, 0, out, deterministic=setting)), False  # fewer rows to conjugate
+    b = data_for(_conjugate(b) if adjoint_b else b, "b", out)
+    return apply(Reduce("sum", b, out, values, rows if selects else None, by=by, axis=0, deterministic=setting)).raw
 
 
 def _product_type(a: DType, b: DType) -> DType:

@@ -36,8 +36,6 @@ from segred._runtime.primitive import Chain, LinearStep
 TOTAL = "total"  # of each term's segment
 SLOPE = "slope"  # of var or std at each term: (x - mean) / ((n - ddof) * spread), or 0 if n <= ddof
 _VECTOR_WIDTH = 4
-# The most arrays of the accumulation type that are scratch at once. A variance's float64 squares count double.
-_SCRATCH, _VARIANCE_SCRATCH = (3, 4), (4, 10)  # with a row for each term, and for each segment
 
 
 class Statistic(Segmented, stored_as="statistic"):
@@ -59,10 +57,7 @@ class Statistic(Segmented, stored_as="statistic"):
         return [Spec(shape, self.dtype)]
 
     def plan(self, device: Device) -> list[Array]:
-        compute = _OPERATIONS[self.operation]
-        return _planned(
-            device, self, self.data, compute, _VARIANCE_SCRATCH if compute is _variance_family else _SCRATCH
-        )
+        return _planned(device, self, self.data, _OPERATIONS[self.operation])
 
     def needs_result(self) -> bool:
         # A result that was rounded to a half type is worked out again.
@@ -144,7 +139,7 @@ class Center(Segmented, stored_as="center"):
         return [Spec(self.x.shape, self.dtype)]
 
     def plan(self, device: Device) -> list[Array]:
-        return _planned(device, self, self.x, _centered, _SCRATCH)
+        return _planned(device, self, self.x, _centered)
 
     def derivative(self, operand: str, result: Operand) -> Chain:
         if operand == "x":
@@ -183,8 +178,8 @@ class _Steps:
         return by if is_direct else for_several_folds(self._device, by)
 
     def fused_softmax(self, call: Statistic, terms: Array) -> Array | None:
-        """Return a result of the softmax family, if the device has kernels for that."""
-        if self._device.softmax is None:
+        """Return a result of the softmax family, if the device has kernels that suit it."""
+        if self._device.softmax is None or not self._device.softmax.suits(*self._shape, self._given.bound):
             return None
         grouping = self._given.grouping()
         ids = None if grouping.order is None else self._ids.values
@@ -236,19 +231,13 @@ class _Steps:
 
 
 def _planned(
-    device: Device,
-    call: Statistic | Center,
-    data: Operand,
-    compute: Callable[[Any, _Steps], Array],
-    scratch_arrays: tuple[int, int],
+    device: Device, call: Statistic | Center, data: Operand, compute: Callable[[Any, _Steps], Array]
 ) -> list[Array]:
-    (by,), (of_terms, of_segments) = checked_ids(device, call.by), scratch_arrays
+    (by,) = checked_ids(device, call.by)
     shape = call.with_bound(by.bound).specs()[0].shape
     outer, width = math.prod(data.shape[: call.axis]), math.prod(data.shape[call.axis + len(call.by.shape) :])
     wide, is_empty = widened(call.dtype if is_integral(data.dtype) else native(data.dtype)), not math.prod(shape)
-    scratch = outer * width * wide.itemsize * (of_terms * by.count + of_segments * by.bound)
-    scratch += 2 * INT64.itemsize * by.bound  # offsets and counts
-    require_room(device, count_of_segments(by), shape, call.dtype, 0 if is_empty else scratch)
+    require_room(device, count_of_segments(by), shape, call.dtype)
     if is_empty:
         return [device.empty(shape, call.dtype)]
     return [compute(call, _Steps(device, by, (outer, by.count, width), wide)).reshape(shape)]
