@@ -94,7 +94,8 @@ class Reduction(Case):
         elif self.values == "cancelling":
             data[:pairs] *= 2.0 ** rng.integers(30, 100, data[:pairs].shape)
             data[pairs : 2 * pairs], ids[pairs : 2 * pairs] = -data[:pairs], ids[:pairs]
-        return {"column-major": np.asfortranarray, "transposed": np.transpose}.get(self.layout, np.asarray)(data), ids
+        data = np.asfortranarray(data) if self.layout == "column-major" else data
+        return data.T if self.layout == "transposed" else data, ids
 
     @property
     def floor(self) -> int:

@@ -89,6 +89,7 @@ class Device:
         self.deterministic = True  # the setting of the primitive in hand
         self.wanted = "this call's arrays", 0  # what an error calls the latest result, and its size
         self._allocated = 0
+        self._expected: list[Array] = []
         self._steps: list[Step] = []
         self._checks: list[Check] = []
 
@@ -114,9 +115,14 @@ class Device:
         """Wait, and return an array's values as an ndarray."""
         raise NotImplementedError
 
-    def read(self, step: Step, result: Array | None = None) -> Any:
-        """End the stage, and return what a step gave. A `result` that is begun already goes to the caller's library."""
-        self._trace_stage([] if result is None else [result], is_last=False)
+    def expect_result(self, array: Array) -> Array:
+        """If a stage ends before the call does, have the caller's library allocate this. Scratch would be copied."""
+        self._expected.append(array)
+        return array
+
+    def read(self, step: Step) -> Any:
+        """End the stage, and return what a step gave."""
+        self._trace_stage(self._expected, is_last=False)
         return step.result
 
     def check(self, check: Check) -> Check:

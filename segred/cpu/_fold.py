@@ -33,52 +33,46 @@ def reduce(device: Device, fold: Fold, terms: Terms, by: Ids | Grouping, epilogu
         fill = int(np.uint16(int(epilogue.fill)).view(FLOAT16).astype(FLOAT32).view(np.uint32))
         wide, terms = fold._replace(data=FLOAT32, out=FLOAT32), readable(device, terms, fold.accumulator)
         return contiguous(device, reduce(device, wide, terms, by, epilogue._replace(fill=fill)), fold.out)
-    if (other_way := swapped(terms)) is not None:
-        return _reduce_swapped(device, fold, other_way, by, epilogue)
-    return _reduce(device, fold, terms, by, epilogue)
-
-
-def _reduce_swapped(device: Device, fold: Fold, terms: Terms, by: Ids | Grouping, epilogue: Epilogue) -> Array:
-    """Return the (width, segments, outer) results. Large ones are folded and transposed a slab at a time."""
-    out, cells = device.empty((terms.width, segment_count(by), terms.outer), fold.out), terms.outer * terms.width
-    slab = cells if out.nbytes < _LEAST_FOR_SLABS else ceil_div(cells, _SLABS)
-    if terms.width > 1 and slab < cells:
-        slab = ceil_div(slab, _SLAB_COLUMNS) * _SLAB_COLUMNS
-    if (
-        isinstance(by, Ids)
-        and slab < cells
-        and (by.ascending or not _fold_scatter.is_narrow(terms.width * fold.total_bytes))
-    ):
-        by = _group.by_id(device, by)
-    axis, start = 2 if terms.width > 1 else 0, 0
-    while start < cells:
-        count = minimum(slab, cells - start)
-        data = terms.data.along(axis, start, count)
-        part = with_data(terms._replace(outer=data.shape[0], width=data.shape[2]), data)
-        results = _reduce(device, fold, part, by, epilogue).transpose()
-        device.elementwise.assign(device, out.along(2 - axis, start, count), results)
-        start += slab
+    out = device.empty((terms.outer, segment_count(by), terms.width), fold.out)
+    if (other_way := swapped(terms)) is None:
+        _reduce_into(device, fold, terms, by, epilogue, device.expect_result(out) if fold.exact else out)
+    else:
+        _reduce_swapped(device, fold, other_way, by, epilogue, device.expect_result(out))
     return out
 
 
-def _reduce(device: Device, fold: Fold, terms: Terms, by: Ids | Grouping, epilogue: Epilogue) -> Array:
-    terms, out = (
-        readable(device, terms, fold.data),
-        device.empty((terms.outer, segment_count(by), terms.width), fold.out),
-    )
+def _reduce_swapped(
+    device: Device, fold: Fold, terms: Terms, by: Ids | Grouping, epilogue: Epilogue, out: Array
+) -> None:
+    """Fill the transposed results. Large ones are folded and transposed a slab at a time."""
+    axis, cells = 2 if terms.width > 1 else 0, terms.outer * terms.width
+    slab = cells if out.nbytes < _LEAST_FOR_SLABS else ceil_div(cells, _SLABS)
+    if axis:
+        slab = minimum(ceil_div(slab, _SLAB_COLUMNS) * _SLAB_COLUMNS, cells)
+    terms = terms._replace(width=slab) if axis else terms._replace(outer=slab)
+    if isinstance(by, Ids) and slab < cells and (by.ascending or not prefers_ids(terms.width * fold.total_bytes)):
+        by = _group.by_id(device, by)
+    results, done = device.empty((terms.outer, segment_count(by), terms.width), fold.out), 0
+    while done < cells:
+        start, done = minimum(done, cells - slab), done + slab  # the last may overlap the one before
+        _reduce_into(device, fold, with_data(terms, terms.data.along(axis, start, slab)), by, epilogue, results)
+        device.elementwise.assign(device, out.along(2 - axis, start, slab), results.transpose())
+
+
+def _reduce_into(device: Device, fold: Fold, terms: Terms, by: Ids | Grouping, epilogue: Epilogue, out: Array) -> None:
+    terms = readable(device, terms, fold.data)
     epilogue = epilogue._replace(needs_fallback=device.zeros((1,), UINT8)) if fold.exact else epilogue
     if isinstance(by, Ids) and not by.ascending:
         _fold_unsorted(device, fold, terms, by, epilogue, out)
     else:
         by = _group.by_id(device, by) if isinstance(by, Ids) else by
         _fold_grouped.fold_grouped(device, fold, terms, by, epilogue, out)
-    if fold.exact and device.read(_launch.numpy(device, np.ndarray.item, epilogue.needs_fallback), out):
+    if fold.exact and device.read(_launch.numpy(device, np.ndarray.item, epilogue.needs_fallback)):
         grouping = _group.by_id(device, by) if isinstance(by, Ids) else by
         work, steps = plan_exact_fallback(device, fold, terms, grouping, epilogue, out)
         compiled = _exact_fallback_kernel(variant_for(fold, terms, 1), grouping.offsets.dtype)
         for step in steps:
             _launch.spread(device, compiled, terms.outer * terms.count * terms.width * _WORK_PER_ELEMENT, work, *step)
-    return out
 
 
 def _fold_unsorted(device: Device, fold: Fold, terms: Terms, ids: Ids, epilogue: Epilogue, out: Array) -> None:

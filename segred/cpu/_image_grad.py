@@ -86,6 +86,7 @@ def scatter_image_grad(
         room + minimum(room, pixels),
     )  # crowded pixels' last runs too
     crops = crops._replace(out=image, grads=grads, ids=device.empty((2 * rows,), position_type(line_count)))
+    device.expect_result(image)
     vector_width = int(minimum(depth, _WIDEST_VECTOR))
     variant = crop_variant(TAPS, crops, nearest, Sharing(vector_width, rest=depth % vector_width))
     listing = variant._replace(sharing=Sharing(1), grads=None)
@@ -103,7 +104,7 @@ def scatter_image_grad(
     log = _Log(totals, owners, device.zeros((1,), INT64), room)
     compiled = _scatter_kernel(variant._replace(strided=is_staged), depth == vector_width, by_line.offsets.dtype)
     _launch.run(device, compiled, tasks, threads, crops, lines, log)
-    if logged := minimum(device.read(_launch.numpy(device, np.ndarray.item, log.length), image), room):
+    if logged := minimum(device.read(_launch.numpy(device, np.ndarray.item, log.length)), room):
         numbers = device.empty((entries,), INT64)
         crowded = device.read(_launch.numpy(device, _number_crowded, numbers, owners, totals, image, logged))
         ids = Ids(numbers.view((logged + crowded,), None), logged + crowded, crowded, may_drop=True, ascending=False)

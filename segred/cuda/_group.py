@@ -160,7 +160,8 @@ def unique(device: Launcher, ids: Ids) -> tuple[Array, Grouping]:
     counts, total = device.empty((warps,), INT64), device.zeros((1,), INT64)
     compiled = changes_kernel(keys.values.dtype, position)
     device.cover(compiled, warps * WARP, keys, stretch, counts, total, False, None, None)
-    changes = device.read(device.command(Queue.read, total, 1), order).get("[0]")
+    device.expect_result(order)
+    changes = device.read(device.command(Queue.read, total, 1)).get("[0]")
     # The last change is to the dropped ids, or to the end.
     present, offsets = device.empty((changes,), keys.values.dtype), device.empty((changes,), position)
     device.cover(compiled, warps * WARP, keys, stretch, counts, total, True, present, offsets)

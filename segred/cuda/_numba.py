@@ -72,5 +72,6 @@ def quick_compiling() -> Iterator[None]:
             yield
         finally:
             del typing.resolve_function_type
+            gc.collect(0)  # its tracebacks reach the caller's frames, and so the caller's arrays
             if was_collecting:
                 gc.enable()

@@ -377,7 +377,8 @@ def place_kernel(key_type: DType, item_type: DType, position: DType) -> Kernel:
                     ranks[k] += firsts[own] + own_counters[own]
             cuda.syncthreads()
 
-            # For now `places` counts from the tile's start. A thread writes the ids that stand a block apart in the sorted tile.
+            # For now `places` counts from the tile's start.
+            # A thread writes the ids that stand a block apart in the sorted tile.
             written, own_items = thread - skew, shifted_by(payload, start + first)
             to_write, skips, own_keys = int32(size - written), written < 0, shifted_by(sorted_keys, written)
             for k in range(each):

@@ -152,3 +152,10 @@ def test_bad_ids_and_a_bad_flag(device):
     assert got.tolist() == [2**24 + 2]
     with pytest.raises(TypeError, match="exact must be True or False"):
         device.call("segment_sum", data, np.int32([0] * 4), exact="no")
+
+
+def test_terms_that_are_not_finite_need_no_fallback(rng, monkeypatch, fresh_plans):
+    monkeypatch.setattr("segred.cpu._fold.plan_exact_fallback", None)
+    data, ids = rng.standard_normal(2400), np.arange(2400) // 600
+    data[[5, 700, 1300, 1799, 2000]] = np.nan, np.inf, np.inf, -np.inf, -np.inf
+    np.testing.assert_array_equal(segred.segment_sum(data, ids, exact=True), [np.nan, np.inf, np.nan, -np.inf])

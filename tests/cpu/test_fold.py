@@ -70,3 +70,52 @@ def test_float16_on_a_processor_without_its_instructions(rng, monkeypatch, fresh
     data, ids, weights = wild(rng, (900, 2), np.float16), ids_of_lengths([600, 0, 300]), wild(rng, 900)
     assert_same_bits(segred.segment_mean(data, ids, weights=weights), reduce("mean", data, ids, 3, weights))
     assert_same_bits(segred.segment_max(data, ids, fill_value=-2.5)[1], np.float16([-2.5, -2.5]))
+
+
+@pytest.mark.parametrize("segments", [3, 4, 1000, 2**21 + 1])
+@pytest.mark.parametrize("crowd", [0.3, 0.6])
+def test_narrow_rows_partitioned_into_ranges(rng, monkeypatch, segments, crowd):
+    monkeypatch.setenv("SEGRED_NUM_THREADS", "5")
+    ids = rng.choice([-1, segments, 2**40, 0, *rng.integers(0, segments, 900)], 330_000)
+    ids[rng.random(len(ids)) < crowd] = segments - 1
+    data, weights = wild(rng, len(ids)), wild(rng, len(ids))
+    for operation, options in [("mean", {}), ("sum", {"weights": weights})]:
+        got = getattr(segred, f"unsorted_segment_{operation}")(data, ids, segments, validate=False, **options)
+        assert_same_bits(got, reduce(operation, data, ids, segments, **options))
+    with pytest.raises(IndexError, match="segment_ids"):
+        segred.unsorted_segment_sum(data, ids, segments)
+
+
+def test_other_folds_of_partitioned_rows(rng, monkeypatch):
+    ids, data = rng.integers(-1, 700, 300_000), wild(rng, (300_000, 2), np.float16)
+    calls = [
+        lambda: segred.unsorted_segment_sum(data, ids, 701, exact=True),
+        lambda: segred.unsorted_segment_max(data, ids, 701),
+        lambda: segred.bincount(ids + 1),
+    ]
+    for call in calls:
+        monkeypatch.setenv("SEGRED_NUM_THREADS", "1")
+        want = call()
+        monkeypatch.setenv("SEGRED_NUM_THREADS", "4")
+        assert_same_bits(call(), want)
+
+
+@pytest.mark.parametrize(("shape", "segments"), [((70, 5), 9), ((900, 333), 3300), ((2000, 3), 400_000)])
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_column_major_and_transposed_data(rng, shape, segments, is_sorted):
+    data, ids, weights = wild(rng, shape), rng.integers(0, 7, shape[0]) * (segments // 7), wild(rng, shape[0])
+    ids = np.sort(ids) if is_sorted else ids
+    function, want = (
+        segred.segment_sum if is_sorted else segred.unsorted_segment_sum,
+        reduce("sum", data, ids, segments),
+    )
+    assert_same_bits(function(np.asfortranarray(data), ids, segments), want)
+    assert_same_bits(function(data.T, ids, segments, axis=1), want.T)
+    got = function(data.T, ids, segments, axis=1, weights=weights)
+    assert_same_bits(got, reduce("sum", data, ids, segments, weights).T)
+
+
+def test_a_large_transposed_copy(rng):
+    stored, ids = wild(rng, (3, 333, 301)), rng.integers(0, 5, 301)
+    got = segred.unsorted_segment_sum(stored.transpose(0, 2, 1), ids, 5, axis=1)
+    assert_same_bits(got, np.stack([reduce("sum", each.T, ids, 5) for each in stored]))

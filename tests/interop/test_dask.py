@@ -57,6 +57,16 @@ def test_three_levels_and_many_short_segments(rng, lengths):
     )
 
 
+@pytest.mark.parametrize(("rows", "is_carried"), [(119, False), (120, True), (40_959, True), (40_960, False)])
+def test_open_runs_are_carried_through_chunks_that_have_few_rows_of_each(rng, rows, is_carried):
+    ids = ids_of_lengths([0, 256, 257, 3, 65_537 if rows > 200 else 0, 512], rng)
+    ids = np.concatenate([ids, np.full(max(0, 66_000 - len(ids)), -1)])
+    data, weights = wild(rng, (len(ids), 2)), wild(rng, len(ids))
+    lazy = segred.unsorted_segment_mean(da.from_array(data, (rows, 2)), ids, 40, weights=weights)
+    assert any(key[0].startswith("carry-") for key in lazy.dask if isinstance(key, tuple)) == is_carried
+    assert_same_bits(lazy.compute(), segred.unsorted_segment_mean(data, ids, 40, weights=weights))
+
+
 def test_the_bits_are_those_in_memory_by_default(rng):
     assert_as_in_memory(rng, "unsorted_segment_sum", wild(rng, 3000), rng.integers(0, 3, 3000), 3)
 

@@ -219,3 +219,13 @@ def test_the_image_gradient_of_a_photograph(rng, monkeypatch, method, crowd):
     boxes[1 : 1 + crowd], grads = 0.5, wild(rng, (400, 12, 12, 3))
     got = segred.crop_and_resize_grad_image(grads, boxes, indices, shape, method)
     assert_same_bits(got, crop_oracle.image_gradient(grads, boxes, indices, shape, method))
+
+
+@pytest.mark.parametrize("depth", [1, 70])
+def test_the_image_gradient_on_any_number_of_threads(rng, monkeypatch, depth):
+    shape, (boxes, images) = (2, 30, 9, depth), crop_oracle.random_boxes(rng, 700 // depth * 9, 2)
+    grads = wild(rng, (len(boxes), 5, 6, depth))
+    want = crop_oracle.image_gradient(grads, boxes, images, shape)
+    for threads in ("1", "3", "64"):
+        monkeypatch.setenv("SEGRED_NUM_THREADS", threads)
+        assert_same_bits(segred.crop_and_resize_grad_image(grads, boxes, images, shape), want)

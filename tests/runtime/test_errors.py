@@ -43,7 +43,7 @@ ERRORS = [
     (SUM, (ONES, [0, 1, 1, 2**63]), {}, TypeError, "float64, which is how NumPy reads this list"),
     (SUM, (ONES[:, :0], IDS, 2**62), {}, ValueError, r"shape \(4611686018427387904, 0\) is too large"),
     (UNSORTED, (ONES, OVER), {"validate": False}, MemoryError, "9223372036854775807 segments"),
-    ("segment_mean", (IDS, IDS, 2**50), {"weights": IDS}, MemoryError, f"need {36 * 2**50:,} bytes"),
+    ("segment_mean", (IDS, IDS, 2**50), {"weights": IDS}, MemoryError, f"need at least {4 * 2**50:,} bytes"),
     (SUM, (ONES, [[0], [0, 1]]), {}, ValueError, "segment_ids cannot be read as an array"),
     (SUM, (ONES, IDS, -1), {}, ValueError, "num_segments must be from 0"),
     (SUM, (ONES, IDS, 3.0), {}, TypeError, "num_segments must be an integer"),

@@ -126,7 +126,7 @@ def test_a_plan_hides_no_change_of_the_setting_or_the_stream(monkeypatch, fresh_
         monkeypatch.setenv("SEGRED_DETERMINISTIC", flag)
         launches.clear()
         assert segred.to_numpy(segred.unsorted_segment_sum(data, ids, 2)).tolist() == [2, 1]
-        assert launches == [int(stream)] * (6 if flag == "1" else 1)
+        assert launches == [int(stream)] * (2 if flag == "1" else 1)
 
 
 @pytest.mark.cuda
