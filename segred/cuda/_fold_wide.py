@@ -23,7 +23,7 @@ from segred._codegen.fold import (
 )
 from segred._codegen.vec import Target, Vec
 from segred._core.arrays import Array
-from segred._core.dtypes import INT32, DType
+from segred._core.dtypes import INT32, INT64, DType
 from segred._core.records import RUN, Epilogue, Fold, Grouping, Pointer, Terms
 from segred._core.tracing import ceil_div, common_power_of_two, maximum, minimum
 from segred.cuda._intrinsics import GPU, WARP, WHOLE_WARP, from_lane, quotient, registers, shuffler
@@ -110,9 +110,9 @@ def wide_kernel(variant: Variant, position: DType, permuted: bool) -> Kernel:
     ops, tree, vector_width = fold_arithmetic(GPU, variant), partial_merger(variant), variant.vector_width
     indirect, may_miss, pieces = permuted or variant.is_indirect, variant.indices is not None, variant.pieces
     row_weights, own_weights = variant.weighting == PER_ROW, variant.weighting not in (UNWEIGHTED, PER_ROW)
-    item_type = from_dtype(position)
+    item_type, row_type = from_dtype(position), from_dtype(INT64 if variant.indices == INT64 else position)
     declare_rows, declare_weights = registers(ops.stored, IN_FLIGHT), registers(ops.weight, IN_FLIGHT)
-    shuffle_weight = shuffler(ops.weight)
+    shuffle_weight, declare_numbers = shuffler(ops.weight), registers(row_type, IN_FLIGHT)
 
     @GPU.function
     def fetch(terms: Terms, grouping: Grouping, at: int, wanted: bool) -> tuple[int, int, object]:
@@ -155,24 +155,28 @@ def wide_kernel(variant: Variant, position: DType, permuted: bool) -> Kernel:
         group, out_at = ops.weight_group(terms, column), outer_index * segments * terms.width + column
         rows, weights, base = declare_rows(), declare_weights(), ops.element(terms, outer_index, 0, column)
 
+        numbers = declare_numbers()
         segment, start, batch = first_segment, first, first
         origin, end, total = int64(offsets[segment]), int64(offsets[min(segment + 1, segments)]), ops.identity()
         item, row, weight = fetch(terms, grouping, batch + lane, lane < min(IN_FLIGHT, stop - batch))
         while cuda.any_sync(WHOLE_WARP, going):
             # No load has a test of its own, or ptxas would wait for some before it issues the rest.
             if cuda.any_sync(WHOLE_WARP, batch < stop):
-                row_start = max(row, 0) * terms.row_stride
                 for k in range(IN_FLIGHT):
                     if indirect:
-                        at = from_lane(row_start, leader + k)
+                        numbers[k] = from_lane(row_type(max(row, 0)), leader + k)
                     else:
-                        at = max(min(batch + k, stop - 1), 0) * terms.row_stride
-                    rows[k] = ops.read_vector(terms, base + at)
+                        numbers[k] = max(min(batch + k, stop - 1), 0)
+                for k in range(IN_FLIGHT):
+                    rows[k] = ops.read_vector(terms, base + numbers[k] * terms.row_stride)
                 for k in range(IN_FLIGHT):
                     if own_weights:
                         weights[k] = ops.read_weight(terms, outer_index, from_lane(item_type(item), leader + k), group)
                     else:
                         weights[k] = shuffle_weight(WHOLE_WARP, weight, leader + k) if row_weights else weight
+            else:
+                for k in range(IN_FLIGHT):
+                    rows[k], weights[k] = ops.no_row(), weight
             missing = cuda.ballot_sync(WHOLE_WARP, row < 0) >> leader if may_miss else 0
             ahead = batch + IN_FLIGHT
             item, row, weight = fetch(terms, grouping, ahead + lane, lane < min(IN_FLIGHT, stop - ahead))

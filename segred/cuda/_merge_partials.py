@@ -19,7 +19,7 @@ from segred.cuda._numba import cuda
 from segred.cuda._tuning import tuning
 
 IN_FLIGHT = 8  # loads that a thread issues before it uses the first
-_PARTIAL_BYTES = 256  # in flight at most
+_PARTIAL_BYTES = 128  # in flight at most
 
 first_run, first_slot = GPU.function(runs.first_run), GPU.function(runs.first_slot)
 
