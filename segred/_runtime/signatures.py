@@ -41,7 +41,7 @@ class _Signers(dict[type, Callable[[Any], Hashable]]):
 
 def _first_signature(value: Any) -> Hashable:
     """An adapter gives its arrays a signature as it is loaded."""
-    if isinstance(value, np.integer):
+    if isinstance(value, np.integer) and not isinstance(value, np.timedelta64):
         register(type(value), type, lambda number, substitute: number.trace.lookup(int, number))
     elif isinstance(value, np.floating):
         register(type(value), type, lambda number, substitute: Real(number))

@@ -19,6 +19,7 @@ from segred.cuda._queue import is_capturing
 
 _MOST_RULES = 1024  # several times the rules of all public functions
 _POSITION, _VALUE, _PREVIOUS, _BOUND, _RECORD_WORDS = range(5)
+_RECORDED = 2  # a flag that comes with a record, and so says more than a bare 1
 
 
 class _FaultLog:
@@ -40,12 +41,11 @@ class _FaultLog:
         if not any(self._flags[: len(self._rules)]) or is_capturing(stream):
             return
         self.wait()  # until the record is whole
-        flagged = [(rule, number * _RECORD_WORDS) for number, rule in enumerate(self._rules) if self._flags[number]]
-        faults = [(rule, self._records[at : at + _RECORD_WORDS]) for rule, at in flagged]
+        flags, records = self._flags[: len(self._rules)], self._records[: len(self._rules) * _RECORD_WORDS]
         ctypes.memset(self._flags, 0, ctypes.sizeof(self._flags))
-        if faults:  # unless another thread has raised it. One with a record says more than a bare flag
-            rule, record = max(faults, key=lambda fault: any(fault[1]))
-            raise rule.deferred_error(*record)
+        if any(flags):  # unless another thread has raised it
+            number = flags.index(max(flags))
+            raise self._rules[number].deferred_error(*records[number * _RECORD_WORDS :][:_RECORD_WORDS])
 
     def wait(self) -> None:
         with self._gpu.current():
@@ -86,6 +86,6 @@ def record_kernel(id_type: DType) -> Kernel:
             at = ids.count - stats[FROM_FAULT]
             record[_POSITION], record[_BOUND] = at, ids.bound
             record[_VALUE], record[_PREVIOUS] = ids.values[at], ids.values[max(at - 1, 0)]
-            flag[0] = 1
+            flag[0] = _RECORDED
 
     return record_fault

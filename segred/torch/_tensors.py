@@ -73,9 +73,9 @@ def view_of(tensor: Symbol) -> Array:
     storage = Storage(None, address, tensor, alignment=address)
     if given.is_cuda:
         storage.gpu, storage.stream = given.get_device(), tensor.trace.lookup(current_stream, given.get_device())
-    strides = (
-        None if given.is_contiguous() else tuple(each * dtype.itemsize for each in tensor.get(".stride()").items())
-    )
+    # A signature tells the layout of an argument, but not that of a view which the plan makes of it.
+    is_contiguous = tensor.get(".is_contiguous()") if tensor.operands else given.is_contiguous()
+    strides = None if is_contiguous else tuple(each * dtype.itemsize for each in tensor.get(".stride()").items())
     return Array(storage, tensor.get(".shape").items(), dtype, strides)
 
 

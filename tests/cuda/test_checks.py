@@ -123,3 +123,9 @@ def test_a_graph_checks_at_each_replay():
     with pytest.raises(IndexError, match="is 2"):
         segred.cuda.synchronize()
     assert out.tolist() == [1, 0]
+
+
+def test_a_fault_whose_record_is_all_zeros():
+    segred.crop_and_resize(to_device(IMAGE[:0]), to_device(BOXES), to_device(np.int32([0])), (1, 1), **DEFERRED)
+    with pytest.raises(IndexError, match=r"box_indices.flat\[0\] is 0, .* less than 0"):
+        segred.cuda.synchronize()

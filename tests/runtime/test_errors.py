@@ -47,6 +47,7 @@ ERRORS = [
     (SUM, (ONES, [[0], [0, 1]]), {}, ValueError, "segment_ids cannot be read as an array"),
     (SUM, (ONES, IDS, -1), {}, ValueError, "num_segments must be from 0"),
     (SUM, (ONES, IDS, 3.0), {}, TypeError, "num_segments must be an integer"),
+    (SUM, (ONES, IDS, np.timedelta64(3)), {}, TypeError, "num_segments must be an integer"),
     (SUM, (ONES, IDS, True), {}, TypeError, "num_segments must be an integer"),
     (SUM, (ONES, IDS, 2**50), {}, MemoryError, "9,007,199,254,740,992 of them for the result"),
     (UNSORTED, (ONES, np.int64([0, 0, 0, 2**62])), {}, MemoryError, "4611686018427387905 segments"),

@@ -58,3 +58,9 @@ def test_a_checkpoint_around_a_gradient_of_zeros():
     crops = checkpoint(segred.crop_and_resize, image, boxes, torch.tensor([0]), (2, 2), "nearest", use_reentrant=False)
     crops.sum().backward()
     assert (image.grad.sum(), boxes.grad.tolist()) == (4, [[0, 0, 0, 0]])
+
+
+def test_a_plan_hides_no_change_in_the_layout_of_a_transposed_operand():
+    identity, values = segred.COO((torch.ones(2), [0, 1], [0, 1]), (2, 2)), torch.arange(12.0)
+    for b in [values[:6].reshape(2, 3).T, values.reshape(3, 4)[:, :2], values[:2].expand(3, 2)] * 3:
+        assert torch.equal(segred.sparse_dense_matmul(identity, b.detach().requires_grad_(), adjoint_b=True), b.T)
