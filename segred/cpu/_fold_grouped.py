@@ -13,7 +13,7 @@ from segred._core.arrays import Array
 from segred._core.device import Device
 from segred._core.dtypes import INT64, UINT8, DType
 from segred._core.records import RUN, Epilogue, Fold, Grouping, Pointer, Terms
-from segred._core.tracing import ceil_div, is_same
+from segred._core.tracing import ceil_div, is_same, maximum
 from segred.cpu import _launch
 from segred.cpu._intrinsics import (
     CACHE_LINE,
@@ -31,6 +31,7 @@ _BLOCK_BYTES = 256  # eight AVX2 registers
 _WIDEST_VECTOR = 64
 _ROWS_AHEAD, _ROW_BYTES_AHEAD, _LIST_BYTES_AHEAD = 16, 40 << 10, 1 << 10
 _WORK_PER_ROW = 16
+_CACHED_BYTES, _CACHED_SCALAR_BYTES, _FEWEST_REUSES = 3 << 16, 4 << 20, 16
 
 _first_run, _first_slot = CPU.function(runs.first_run), CPU.function(runs.first_slot)
 
@@ -40,20 +41,27 @@ def fold_grouped(device: Device, fold: Fold, terms: Terms, grouping: Grouping, e
     vector_width = vector_width_for(stretch, min(_BLOCK_BYTES // fold.total_bytes, _WIDEST_VECTOR))
     blocks = 1 if terms.width == vector_width else terms.width // stretch * ceil_div(stretch, vector_width)
     slots = runs.slot_count(grouping.segments, terms.count)
+    # Where a small table's rows are selected often, a few of its columns at a time stay in the cache.
+    block_bytes, panels, is_cached = vector_width * fold.data.itemsize, 1, False
+    if terms.indices is not None and stretch == terms.width and terms.count > _FEWEST_REUSES * terms.data_rows:
+        is_cached = terms.data_rows * block_bytes <= (_CACHED_BYTES if vector_width > 1 else _CACHED_SCALAR_BYTES)
+        if is_cached and terms.count > _FEWEST_REUSES * grouping.segments:
+            panels = ceil_div(blocks, maximum(_CACHED_BYTES // (terms.data_rows * block_bytes + 1), 1))
     partials = device.empty((terms.outer, slots, blocks, vector_width * fold.total_bytes), UINT8) if slots else None
-    arrivals = device.zeros((terms.outer, slots), INT64) if slots else None
+    arrivals = device.zeros((terms.outer, slots, panels), INT64) if slots else None
 
-    variant = packed_variant(fold, terms, vector_width)
-    compiled = _fold_kernel(variant, grouping.offsets.dtype, grouping.order is not None, is_same(blocks, 1))
+    variant, is_permuted = packed_variant(fold, terms, vector_width), grouping.order is not None
+    compiled = _fold_kernel(variant, grouping.offsets.dtype, is_permuted, is_cached, is_same(blocks, 1))
     work = terms.outer * (terms.count + grouping.segments) * (terms.width * fold.data.itemsize + _WORK_PER_ROW)
-    _launch.spread(device, compiled, work, terms, grouping, epilogue, out, stretch, blocks, slots, partials, arrivals)
+    sharing = stretch, blocks, panels, slots
+    _launch.spread(device, compiled, work, terms, grouping, epilogue, out, *sharing, partials, arrivals)
 
 
 @functools.cache
-def _run_folder(variant: Variant, position: DType, permuted: bool) -> Function:
+def _run_folder(variant: Variant, position: DType, permuted: bool, is_cached: bool) -> Function:
     ops, vector_width, fold = fold_arithmetic(CPU, variant), variant.vector_width, variant.fold
     block_bytes = vector_width * fold.data.itemsize
-    prefetches = permuted or variant.is_indirect or block_bytes >= CACHE_LINE
+    prefetches = not is_cached and (permuted or variant.is_indirect or block_bytes >= CACHE_LINE)
     rows_ahead = _ROWS_AHEAD if block_bytes > CACHE_LINE else 2 * _ROWS_AHEAD
     elements_ahead = _ROW_BYTES_AHEAD // fold.data.itemsize
 
@@ -105,8 +113,8 @@ def _run_folder(variant: Variant, position: DType, permuted: bool) -> Function:
 
 
 @functools.cache
-def _short_segment_folder(variant: Variant, position: DType, permuted: bool) -> Function:
-    ops, fold_run = fold_arithmetic(CPU, variant), _run_folder(variant, position, permuted)
+def _short_segment_folder(variant: Variant, position: DType, permuted: bool, is_cached: bool) -> Function:
+    ops, fold_run = fold_arithmetic(CPU, variant), _run_folder(variant, position, permuted, is_cached)
     vector_width = variant.vector_width
 
     def fold_short_segments(
@@ -124,20 +132,20 @@ def _short_segment_folder(variant: Variant, position: DType, permuted: bool) -> 
             segment, origin = segment + 1, end
         return segment
 
-    name_variant(fold_short_segments, (variant, position, permuted))
+    name_variant(fold_short_segments, (variant, position, permuted, is_cached))
     folder: Function = CPU.function(fold_short_segments)
     return folder
 
 
 @functools.cache
-def _fold_kernel(variant: Variant, position: DType, permuted: bool, one_block: bool) -> Function:
+def _fold_kernel(variant: Variant, position: DType, permuted: bool, is_cached: bool, one_block: bool) -> Function:
     ops, vector_width = fold_arithmetic(CPU, variant), variant.vector_width
-    fold_run, fold_levels = _run_folder(variant, position, permuted), level_folder(variant)
-    fold_short_segments = _short_segment_folder(variant, position, permuted)
+    fold_run, fold_levels = _run_folder(variant, position, permuted, is_cached), level_folder(variant)
+    fold_short_segments = _short_segment_folder(variant, position, permuted, is_cached)
     # One narrow total is a single chain of dependent operations. Four runs at once hide their latency.
     interleaves = vector_width * variant.fold.total_bytes <= 16 and not permuted
 
-    @kernel((variant, permuted, one_block), offsets=position, order=position, arrivals=INT64)
+    @kernel((variant, permuted, is_cached, one_block), offsets=position, order=position, arrivals=INT64)
     def fold(
         task: int,
         tasks: int,
@@ -147,6 +155,7 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool, one_block: b
         out: Pointer,
         stretch: int,
         blocks: int,
+        panels: int,
         slots: int,
         partials: Pointer,
         arrivals: Pointer,
@@ -154,10 +163,12 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool, one_block: b
         modes = keep_subnormals()
         offsets, order, segments = grouping
         keys, last_position = terms.count + segments, offsets[segments] - 1
-        low, high = share(terms.outer * keys, task, tasks), share(terms.outer * keys, task + 1, tasks)
-        for outer_index in range(low // keys, (high + keys - 1) // keys):
-            segment, start = _first_run(offsets, segments, low - outer_index * keys)
-            stop_segment, stop = _first_run(offsets, segments, high - outer_index * keys)
+        low, high = share(terms.outer * panels * keys, task, tasks), share(terms.outer * panels * keys, task + 1, tasks)
+        for sweep in range(low // keys, (high + keys - 1) // keys):
+            outer_index, panel = sweep // panels, sweep % panels
+            first_block, stop_block = share(blocks, panel, panels), share(blocks, panel + 1, panels)
+            segment, start = _first_run(offsets, segments, low - sweep * keys)
+            stop_segment, stop = _first_run(offsets, segments, high - sweep * keys)
             while segment < stop_segment or start < stop:
                 # A short segment of one block costs less than the bookkeeping below, so those have a loop of their own.
                 if one_block:
@@ -176,8 +187,8 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool, one_block: b
                 while True:
                     step = 4 * RUN if interleaves and end - run >= 4 * RUN else RUN
                     run_end = run + step if run + step < end else end
-                    column, stretch_end = 0, stretch
-                    for block in range(blocks):
+                    column, stretch_end = first_block * vector_width, stretch
+                    for block in range(first_block, stop_block):
                         # A stretch's last block overlaps the one before, so that none needs a mask.
                         if column + vector_width > stretch_end:
                             column = stretch_end - vector_width
@@ -210,7 +221,11 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool, one_block: b
                     run = run_end
                     if run == end:
                         # Whichever task completes a long segment goes round once more to close it.
-                        if count <= RUN or closing or add_and_fetch(arrivals, slot, end - start) < count:
+                        if (
+                            count <= RUN
+                            or closing
+                            or add_and_fetch(arrivals, slot * panels + panel, end - start) < count
+                        ):
                             break
                         closing = True
                 segment, start = segment + 1, end

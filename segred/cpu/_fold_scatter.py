@@ -12,7 +12,6 @@ are first partitioned into ranges of segments, and one thread takes all the step
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numba import int64
@@ -23,7 +22,7 @@ from segred._codegen.fold import Variant, fold_arithmetic, packed_variant, stret
 from segred._codegen.vec import Memory, Target, Vec, joined, where
 from segred._core.arrays import Array
 from segred._core.device import Device
-from segred._core.dtypes import INT64, UINT8, DType, is_half, position_type
+from segred._core.dtypes import INT64, UINT8, UINT32, DType, is_half, position_type
 from segred._core.records import RUN, UNSCALED, Epilogue, Fold, Ids, Pointer, Terms, kernel_rule
 from segred._core.tracing import ceil_div, maximum, minimum
 from segred.cpu import _launch
@@ -33,8 +32,10 @@ from segred.cpu._intrinsics import (
     add_and_fetch,
     advance,
     clamp,
+    in_batches,
     keep_subnormals,
     prefetch,
+    prefetch_once,
     restore_modes,
     share,
 )
@@ -47,9 +48,10 @@ _CACHED_BYTES = 1 << 19
 _WORK_PER_ROW = 16
 _KEY, _FULL_RUNS, _OWNER_FIELDS = range(3)
 _BATCH = 8
+_FEW_SEGMENTS = 4096
 _RANGE_GAP = CACHE_LINE  # unused entries, so that no two threads write to one cache line
 _IDS_AHEAD = 128  # skewed ids stall the loop at times, so that their misses no longer overlap by themselves
-_BYTES_AHEAD = 2048
+_BYTES_AHEAD, _STOP_BYTES_AHEAD = 1024, 256
 _IDS_PER_REPORT = 1 << 14
 _STARTED, _COUNTED, _LISTED, _FIRST_STOP = range(4)  # the words of `stops`, which then lists a row and an id for each
 
@@ -94,7 +96,9 @@ def fold_scatter(
     adders, stops = 1 if threads == 1 else minimum(terms.outer, threads), ids.count // RUN
     bound = ranges.count * ((1 << ranges.bits) + _RANGE_GAP) if in_ranges else ids.bound
     headers = (_FIRST_STOP + _RANGE_GAP) * ranges.count if in_ranges else _FIRST_STOP
-    scratch = _Scratch(device.zeros((bound,), UINT8), device.zeros((headers + 2 * stops,), INT64))
+    # Among few counters, a load would often wait for a store to another byte of its word.
+    count_type = UINT32 if ids.bound <= _FEW_SEGMENTS and threads > 1 and not in_ranges else UINT8
+    scratch = _Scratch(device.zeros((bound,), count_type), device.zeros((headers + 2 * stops,), INT64))
     row_bytes = width * fold.total_bytes
     if in_ranges or not _is_in_place(fold):
         scratch = scratch._replace(totals=device.empty((adders, bound, row_bytes), UINT8))
@@ -111,7 +115,7 @@ def fold_scatter(
         )
     misses_cache = not in_ranges and ids.bound * row_bytes > _CACHED_BYTES
     variant = packed_variant(fold._replace(data=terms.data.dtype), terms, width)
-    compiled = _scatter_kernel(variant, ids.values.dtype, position, misses_cache, in_ranges)
+    compiled = _scatter_kernel(variant, ids.values.dtype, position, count_type, misses_cache, in_ranges)
     arguments, check = (terms, ids, epilogue, out, scratch, ranges), device.claim(kernel_rule(ids))
     _launch.run(
         device, compiled, ranges.count if in_ranges else adders + (threads > 1), threads, *arguments, check=check
@@ -153,7 +157,9 @@ def _range_finder(variant: Variant) -> Function:
 
 
 @functools.cache
-def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetches: bool, in_ranges: bool) -> Function:
+def _scatter_kernel(
+    variant: Variant, id_type: DType, position: DType, count_type: DType, prefetches: bool, in_ranges: bool
+) -> Function:
     fold, ops, width = variant.fold, fold_arithmetic(CPU, variant), variant.vector_width
     row_bytes, in_place, of_range = (
         width * fold.total_bytes,
@@ -163,9 +169,21 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetche
     only_converts = fold.combine in ("add", "multiply") and not fold.exact
     batch_ops = fold_arithmetic(CPU, variant._replace(vector_width=_BATCH))
     out_bytes = fold.out.itemsize
-    count, add_rows, push = _counter(id_type), _row_adder(variant, id_type, prefetches), pusher(variant)
+    count, add_rows, push = (
+        _counter(id_type, count_type, prefetches),
+        _row_adder(variant, id_type, prefetches),
+        pusher(variant),
+    )
 
-    @kernel((variant, prefetches), values=id_type, stops=INT64, starts=INT64, long_segment_of=position, owners=INT64)
+    @kernel(
+        (variant, prefetches),
+        values=id_type,
+        counts=count_type,
+        stops=INT64,
+        starts=INT64,
+        long_segment_of=position,
+        owners=INT64,
+    )
     def scatter_rows(
         task: int,
         tasks: int,
@@ -204,6 +222,7 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetche
                 if start == counted:
                     counted = clamp(add_and_fetch(stops, _COUNTED, 0), 0, ids.count)
                     listed = add_and_fetch(stops, _LISTED, 0)
+                prefetch(stops, 16 * passed + _STOP_BYTES_AHEAD)  # from the other thread's cache
                 full = stops[_FIRST_STOP + 2 * passed] if passed < listed else -1
                 stop = clamp(full if 0 <= full <= counted else counted, start, start + _IDS_PER_REPORT)
                 add_rows(terms, ids, totals, outer_index, start, stop)
@@ -264,30 +283,27 @@ def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetche
     return scatter_rows
 
 
-def _in_batches(start: Vec, stop: Vec, body: Callable[..., Any], *carried: Vec) -> list[Vec]:
-    """Do ``carried = body(first, size, *carried)`` over a range. Reading a batch's ids before its stores is quicker."""
-    middle, loop = stop - ((stop - start) & (_BATCH - 1)), start.target.loop
-    batched = loop(start, middle, _BATCH, lambda first, *others: body(first, _BATCH, *others), *carried)
-    return loop(middle, stop, 1, lambda first, *others: body(first, 1, *others), *batched)
-
-
 def _keys(ids: Any, id_type: DType, first: Vec, size: int) -> list[Vec]:
     return [ids.values.load(first + k, id_type, 1).astype(INT64) for k in range(size)]
 
 
 @functools.cache
-def _counter(id_type: DType) -> Function:
+def _counter(id_type: DType, count_type: DType, prefetches: bool) -> Function:
     @CPU.bind(int64)
     def count_some(target: Target, ids: Any, counts: Memory, stops: Memory, start: Vec, stop: Vec, listed: Vec) -> Vec:
         """Return how many stops are listed now, inverted if an id was too large."""
         length, faults = target.variable(listed), target.variable(listed.like(0))
 
+        lead = where(stop + _IDS_AHEAD <= ids.count, start.like(_IDS_AHEAD), start.like(0))
+
         def count_batch(first: Vec, size: int) -> None:
+            for key in _keys(ids, id_type, first + lead, size * prefetches):
+                prefetch.rule(target, counts, key)
             prefetch.rule(target, ids.values, first * id_type.itemsize + _BYTES_AHEAD)
             for k, key in enumerate(_keys(ids, id_type, first, size)):
                 with target.either(key.bits() < ids.bound.bits(), likely=True) as (in_range, out_of_range):
                     with in_range:
-                        count = counts.load(key, UINT8, 1) + 1
+                        count = (counts.load(key, count_type, 1) + 1) & (RUN - 1)
                         counts.store(key, count)
                         with target.when(count.equals(0), likely=False):
                             stops.store(length.value * 2 + _FIRST_STOP, joined(first + (k + 1), key))
@@ -295,7 +311,7 @@ def _counter(id_type: DType) -> Function:
                     with out_of_range:
                         faults.value |= ~key >> 63
 
-        _in_batches(start, stop, count_batch)
+        in_batches(start, stop, count_batch)
         return length.value ^ faults.value
 
     def count(ids: Ids, counts: Pointer, stops: Pointer) -> bool:
@@ -309,7 +325,7 @@ def _counter(id_type: DType) -> Function:
             add_and_fetch(stops, _COUNTED, stop - first)
         return faulty
 
-    name_variant(count, id_type)
+    name_variant(count, (id_type, count_type, prefetches))
     counter: Function = CPU.function(count)
     return counter
 
@@ -330,7 +346,7 @@ def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
         def add_batch(first: Vec, size: int) -> None:
             if variant.packed:
                 for line in range(0, size * width * fold.data.itemsize, CACHE_LINE):
-                    prefetch.rule(target, terms.data, first * (width * fold.data.itemsize) + (line + _BYTES_AHEAD))
+                    prefetch_once.rule(target, terms.data, first * (width * fold.data.itemsize) + (line + _BYTES_AHEAD))
             prefetch.rule(target, ids.values, first * id_type.itemsize + _BYTES_AHEAD)
             for key in _keys(ids, id_type, first + lead, size * prefetches):
                 for offset in (*range(0, row_bytes, CACHE_LINE), *[row_bytes - 1] * straddles_lines):
@@ -345,7 +361,7 @@ def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
                     total = rules.combine(fold, ops.load.rule(target, totals, key * width), term)
                     ops.store.rule(target, totals, key * width, total)
 
-        _in_batches(start, stop, add_batch)
+        in_batches(start, stop, add_batch)
 
     adder: Function = add_rows
     return adder

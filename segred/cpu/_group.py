@@ -8,13 +8,14 @@ from numba import int64, uint64
 from numpy.typing import NDArray
 
 from segred._codegen.binding import Function
+from segred._codegen.vec import Memory, Target, Vec, where
 from segred._core.arrays import Array
 from segred._core.device import Check, Device, Step
 from segred._core.dtypes import INT64, DType, position_type
 from segred._core.records import Grouping, Ids, Pointer, grouping_rules, kernel_rule
 from segred._core.tracing import maximum, minimum
 from segred.cpu import _check, _launch
-from segred.cpu._intrinsics import CPU, clamp, prefetch, share
+from segred.cpu._intrinsics import CPU, clamp, in_batches, prefetch, share
 from segred.cpu._jit import kernel
 
 _COUNT, _SCAN, _PLACE = range(3)
@@ -22,6 +23,7 @@ _WORK_PER_ID = 16
 _WORTH_GUESSING = 1 << 16  # ids
 _PADDING = 16  # keeps the chunks' counters on different cache lines
 
+_BLOCK = 2048
 
 id_stats, check_ids = _check.id_stats, _check.check_ids
 
@@ -72,6 +74,17 @@ def _search(values: Pointer, low: int, high: int, key: int) -> int:
 
 @functools.cache
 def _mark_ends_kernel(id_type: DType, position: DType) -> Function:
+    @CPU.bind()
+    def mark(target: Target, ids: Any, ends: Memory, start: Vec, stop: Vec) -> None:
+        def mark_batch(first: Vec, size: int) -> None:
+            prefetch.rule(target, ids.values, (first + _BLOCK) * id_type.itemsize)
+            keys, bound = ids.values.load(first, id_type, size).bits(), ids.bound.bits()
+            bound = where(bound < np.iinfo(id_type).max, bound, bound.like(np.iinfo(id_type).max)).astype(keys.dtype)
+            for k, key in enumerate(where(keys < bound.repeat(size), keys, bound.repeat(size)).split()):
+                ends.store(key.astype(INT64) + 1, (first + (k + 1)).astype(position))
+
+        in_batches(start, stop, mark_batch)
+
     @kernel(values=id_type, ends=position)
     def mark_ends(task: int, tasks: int, ids: Ids, ends: Pointer) -> int:
         """Set ends[id + 1] to the position after the last of that id. Negative ids count as -1."""
@@ -92,20 +105,18 @@ def _mark_ends_kernel(id_type: DType, position: DType) -> Function:
             faulty |= values[last] < values[last - 1]
         else:
             following = bound
-        # In a loop of its own, this check is vectorised.
-        disorder = False
-        for i in range(first + 1, last):
-            disorder |= values[i] < values[i - 1]
-        if disorder:
-            return True
         stop, start = _search(values, first, last, following), _search(values, first, last, 0)
         if start > first and following != -1:
             ends[0] = start
-        if start < stop and values[start] == values[stop - 1]:
-            start = stop - 1
-        for i in range(start, stop):
-            key = int64(values[i])
-            ends[(key if uint64(key) < uint64(bound) else bound) + 1] = i + 1
+        # A block at a time, so that the check is vectorised and leaves the ids in the cache for the marks.
+        for low in range(first, last, _BLOCK):
+            high, disorder = clamp(low + _BLOCK, 0, last), False
+            for i in range(low + (low == first), high):
+                disorder |= values[i] < values[i - 1]
+            if disorder:
+                return True
+            low, high = clamp(low, start, stop), clamp(high, start, stop)
+            mark(ids, ends, high - 1 if low < high and values[low] == values[high - 1] else low, high)
         return faulty
 
     return mark_ends

@@ -2,6 +2,7 @@
 
 import functools
 import platform
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -19,6 +20,7 @@ _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _ARM = platform.machine().lower() in ("aarch64", "arm64")
 _FLUSH_MODES = 0x8040 if _X86 else 0x1080001  # FTZ and DAZ in MXCSR; FZ, FZ16 and FIZ in FPCR
 CACHE_LINE = 64
+_BATCH = 8
 
 
 @register_model(VecType)
@@ -91,6 +93,12 @@ def prefetch(target: Target, memory: Memory, byte: Vec) -> None:
     _call(target.builder, "llvm.prefetch.p0", ir.VoidType(), memory.address(byte, UINT8), I32(0), I32(3), I32(1))
 
 
+@CPU.bind()
+def prefetch_once(target: Target, memory: Memory, byte: Vec) -> None:
+    """Ask for a cache line that should push no others out of the larger caches."""
+    _call(target.builder, "llvm.prefetch.p0", ir.VoidType(), memory.address(byte, UINT8), I32(0), I32(0), I32(1))
+
+
 @intrinsic
 def advance(context: Any, pointer: types.CPointer, elements: types.Integer) -> Any:
     """Return ``pointer + elements``."""
@@ -152,3 +160,10 @@ def share(target: Target, total: Vec, task: Vec, tasks: Vec) -> Vec:
 @CPU.bind(types.int64)
 def clamp(target: Target, value: Vec, lowest: Vec, highest: Vec) -> Vec:
     return where(value < lowest, lowest, where(value > highest, highest, value))
+
+
+def in_batches(start: Vec, stop: Vec, body: Callable[..., Any], *carried: Vec) -> list[Vec]:
+    """Do ``carried = body(first, size, *carried)`` over a range. Reading a batch's ids before its stores is quicker."""
+    middle, loop = stop - ((stop - start) & (_BATCH - 1)), start.target.loop
+    batched = loop(start, middle, _BATCH, lambda first, *others: body(first, _BATCH, *others), *carried)
+    return loop(middle, stop, 1, lambda first, *others: body(first, 1, *others), *batched)

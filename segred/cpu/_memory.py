@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +35,16 @@ def capacity() -> int:
 def allocate(trace: Trace, shape: Shape, dtype: DType, zeros: bool = False) -> Symbol:
     """Trace the making of an ndarray."""
     size = math.prod(shape) * dtype.itemsize
-    if zeros or size < _WORTH_ALIGNING:
-        return trace.call(np.zeros if zeros else np.empty, shape, dtype)
-    return trace.call(_aligned, shape, dtype, size)
+    make = np.zeros if zeros else np.empty
+    return trace.call(make, shape, dtype) if size < _WORTH_ALIGNING else trace.call(_aligned, make, shape, dtype, size)
 
 
-def _aligned(shape: Shape, dtype: DType, size: int) -> NDArray[Any]:
-    buffer = np.empty(size + CACHE_LINE, UINT8)
-    return np.ndarray(shape, dtype, buffer, -address_of(buffer) % CACHE_LINE)
+def _aligned(make: Callable[..., NDArray[Any]], shape: Shape, dtype: DType, size: int) -> NDArray[Any]:
+    # An array a little short of the size from which NumPy asks for huge pages, as a million floats are, gets two.
+    is_just_short = _WORTH_HUGE_PAGES * 3 // 4 <= size < _WORTH_HUGE_PAGES
+    room, alignment = (_WORTH_HUGE_PAGES, _WORTH_HUGE_PAGES // 2) if is_just_short else (size, CACHE_LINE)
+    buffer = make(room + alignment, UINT8)
+    return np.ndarray(shape, dtype, buffer, -address_of(buffer) % alignment)
 
 
 def prefer_huge_pages(trace: Trace, array: Array) -> None:

@@ -18,7 +18,7 @@ from segred.cpu._intrinsics import CACHE_LINE, CPU, keep_subnormals, prefetch, r
 from segred.cpu._jit import kernel
 
 _KEY_TYPE = np.dtype(np.uint16)
-_FEWEST_THREADS, _RANGES_PER_THREAD = 4, 4
+_FEWEST_THREADS, _RANGES_PER_THREAD = 8, 4
 _CACHED_BYTES = 1 << 18  # of a range's totals
 _WORK_PER_ROW = 16
 _COUNT, _PLACE = range(2)

@@ -72,11 +72,11 @@ def test_float16_on_a_processor_without_its_instructions(rng, monkeypatch, fresh
     assert_same_bits(segred.segment_max(data, ids, fill_value=-2.5)[1], np.float16([-2.5, -2.5]))
 
 
-@pytest.mark.parametrize("segments", [3, 4, 1000, 2**21 + 1])
+@pytest.mark.parametrize("segments", [7, 8, 1000, 2**21 + 1])
 @pytest.mark.parametrize("crowd", [0.3, 0.6])
 def test_narrow_rows_partitioned_into_ranges(rng, monkeypatch, segments, crowd):
-    monkeypatch.setenv("SEGRED_NUM_THREADS", "5")
-    ids = rng.choice([-1, segments, 2**40, 0, *rng.integers(0, segments, 900)], 330_000)
+    monkeypatch.setenv("SEGRED_NUM_THREADS", "9")
+    ids = rng.choice([-1, segments, 2**40, 0, *rng.integers(0, segments, 900)], 600_000)
     ids[rng.random(len(ids)) < crowd] = segments - 1
     data, weights = wild(rng, len(ids)), wild(rng, len(ids))
     for operation, options in [("mean", {}), ("sum", {"weights": weights})]:
@@ -87,7 +87,7 @@ def test_narrow_rows_partitioned_into_ranges(rng, monkeypatch, segments, crowd):
 
 
 def test_other_folds_of_partitioned_rows(rng, monkeypatch):
-    ids, data = rng.integers(-1, 700, 300_000), wild(rng, (300_000, 2), np.float16)
+    ids, data = rng.integers(-1, 700, 530_000), wild(rng, (530_000, 2), np.float16)
     calls = [
         lambda: segred.unsorted_segment_sum(data, ids, 701, exact=True),
         lambda: segred.unsorted_segment_max(data, ids, 701),
@@ -96,7 +96,7 @@ def test_other_folds_of_partitioned_rows(rng, monkeypatch):
     for call in calls:
         monkeypatch.setenv("SEGRED_NUM_THREADS", "1")
         want = call()
-        monkeypatch.setenv("SEGRED_NUM_THREADS", "4")
+        monkeypatch.setenv("SEGRED_NUM_THREADS", "8")
         assert_same_bits(call(), want)
 
 
@@ -119,3 +119,21 @@ def test_a_large_transposed_copy(rng):
     stored, ids = wild(rng, (3, 333, 301)), rng.integers(0, 5, 301)
     got = segred.unsorted_segment_sum(stored.transpose(0, 2, 1), ids, 5, axis=1)
     assert_same_bits(got, np.stack([reduce("sum", each.T, ids, 5) for each in stored]))
+
+
+@pytest.mark.parametrize(("rows", "segments"), [(500, 9), (500, 700), (900, 9)])
+def test_a_small_table_is_taken_a_few_columns_at_a_time(rng, monkeypatch, rows, segments):
+    monkeypatch.setenv("SEGRED_NUM_THREADS", "3")
+    table, indices = wild(rng, (rows, 203)), rng.integers(0, rows, 10_000)
+    ids = np.sort(np.minimum(rng.zipf(1.2, len(indices)), segments) - 1)
+    assert_same_bits(
+        segred.sparse_segment_sum(table, indices, ids, segments), reduce("sum", table[indices], ids, segments)
+    )
+
+
+@pytest.mark.parametrize("position", [1, 2047, 2048, 2049, 4999])
+def test_disorder_is_found_at_the_ends_of_a_block(position):
+    ids = np.arange(5000) + 1
+    ids[position] = 0
+    with pytest.raises(ValueError, match=rf"segment_ids\[{position}\] is 0"):
+        segred.segment_sum(np.ones(5000), ids, 5001)
