@@ -194,6 +194,7 @@ def fold_arithmetic(compiler: Compiler, variant: Variant) -> Any:
         compiler.bind(types.int64)(find_row),
         compiler.bind(types.int64)(element),
         compiler.bind(stored)(read_row_or_zero),
+        compiler.bind(stored)(read_term),
         compiler.bind(stored)(read_vector),
         compiler.bind(stored)(no_row),
         compiler.bind(weight)(no_weight),

@@ -186,7 +186,9 @@ class DeviceIds:
     def for_fold(self, row_bytes: int | None = None) -> Ids | Grouping:
         """Return the form to fold by. Given the size of rows that are read in turn, that may be a `Segments`' ids."""
         has_both = self._is_shuffled and self.ids.values is not None and row_bytes is not None
-        is_direct = not self.is_grouped or (has_both and self._device.fold.prefers_ids(row_bytes))
+        is_direct = not self.is_grouped or (
+            has_both and self._device.fold.prefers_ids(self._device, self.count, row_bytes)
+        )
         return self.flat() if is_direct else self.grouping()
 
     def tests(self) -> list[Ids]:

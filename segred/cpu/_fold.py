@@ -22,9 +22,9 @@ _WORK_PER_ELEMENT = 32
 _SLABS, _LEAST_FOR_SLABS, _SLAB_COLUMNS = 8, 4 << 20, 16
 
 
-def prefers_ids(row_bytes: int) -> bool:
+def prefers_ids(device: Device, count: int, row_bytes: int) -> bool:
     """Tell whether to fold rows of this size by their ids, even though a grouping with an order is at hand."""
-    return _fold_scatter.is_narrow(row_bytes)
+    return _fold_scatter.is_narrow(device, count, row_bytes)
 
 
 def reduce(device: Device, fold: Fold, terms: Terms, by: Ids | Grouping, epilogue: Epilogue) -> Array:
@@ -50,7 +50,11 @@ def _reduce_swapped(
     if axis:
         slab = minimum(ceil_div(slab, _SLAB_COLUMNS) * _SLAB_COLUMNS, cells)
     terms = terms._replace(width=slab) if axis else terms._replace(outer=slab)
-    if isinstance(by, Ids) and slab < cells and (by.ascending or not prefers_ids(terms.width * fold.total_bytes)):
+    if (
+        isinstance(by, Ids)
+        and slab < cells
+        and (by.ascending or not prefers_ids(device, by.count, terms.width * fold.total_bytes))
+    ):
         by = _group.by_id(device, by)
     results, done = device.empty((terms.outer, segment_count(by), terms.width), fold.out), 0
     while done < cells:
@@ -78,7 +82,7 @@ def _reduce_into(device: Device, fold: Fold, terms: Terms, by: Ids | Grouping, e
 def _fold_unsorted(device: Device, fold: Fold, terms: Terms, ids: Ids, epilogue: Epilogue, out: Array) -> None:
     if grouping := _group.if_ascending(device, ids):
         _fold_grouped.fold_grouped(device, fold, terms, grouping, epilogue, out)
-    elif _fold_scatter.suits(fold, terms, ids):
+    elif _fold_scatter.suits(device, fold, terms, ids):
         _fold_scatter.fold_scatter(device, fold, *_partition.if_quicker(device, fold, terms, ids), epilogue, out)
     else:
         counts = _group.count(device, ids, terms.count * terms.width * fold.data.itemsize)

@@ -44,6 +44,7 @@ from segred.cpu._open_runs import pusher
 from segred.cpu._partition import Ranges
 
 _ANY_WIDTH_BYTES = 32
+_THREADS_FOR_A_SORT = 4
 _CACHED_BYTES = 1 << 19
 _WORK_PER_ROW = 16
 _KEY, _FULL_RUNS, _OWNER_FIELDS = range(3)
@@ -71,16 +72,19 @@ class _Scratch(NamedTuple):
     levels: int = 1
 
 
-def is_narrow(row_bytes: int) -> bool:
-    return row_bytes <= _ANY_WIDTH_BYTES or row_bytes == CACHE_LINE
+def is_narrow(device: Device, count: int, row_bytes: int) -> bool:
+    """Rows of a whole cache line are as quick to gather after a sort, on a few threads."""
+    if row_bytes == CACHE_LINE:
+        return _launch.thread_count(device, count * row_bytes) < _THREADS_FOR_A_SORT
+    return row_bytes <= _ANY_WIDTH_BYTES
 
 
-def suits(fold: Fold, terms: Terms, ids: Ids) -> bool:
+def suits(device: Device, fold: Fold, terms: Terms, ids: Ids) -> bool:
     sort_and_a_quarter = ids.count * (4 + terms.width * fold.data.itemsize // 4)
     if fold.exact and ids.bound * terms.width * fold.total_bytes > sort_and_a_quarter:
         return False
     # A segment of exactly one run passes through the next level, so it meets the identity twice.
-    narrow = is_narrow(terms.width * fold.accumulator.itemsize)
+    narrow = is_narrow(device, ids.count, terms.width * fold.accumulator.itemsize)
     return narrow and stretch_of(terms) == terms.width and fold.has_exact_identity
 
 

@@ -105,7 +105,8 @@ def _mark_ends_kernel(id_type: DType, position: DType) -> Function:
             faulty |= values[last] < values[last - 1]
         else:
             following = bound
-        stop, start = _search(values, first, last, following), _search(values, first, last, 0)
+        start = _search(values, first, last, 0)
+        stop = _search(values, start, last, following)
         if start > first and following != -1:
             ends[0] = start
         # A block at a time, so that the check is vectorised and leaves the ids in the cache for the marks.

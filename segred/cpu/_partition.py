@@ -1,26 +1,28 @@
 """Deals narrow rows out, stably, to ranges of segments, so that each range can be folded by a thread of its own."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import int64, uint64
+from numba import int64
 from numpy.typing import NDArray
 
 from segred._codegen.binding import Function
 from segred._codegen.fold import UNWEIGHTED, Variant, fold_arithmetic, packed_variant
+from segred._codegen.vec import Memory, Target, Vec
 from segred._core.device import Device
 from segred._core.dtypes import INT64, DType
 from segred._core.records import Fold, Ids, Pointer, Terms, kernel_rule, terms_of
 from segred._core.tracing import maximum, minimum
 from segred.cpu import _launch
-from segred.cpu._intrinsics import CACHE_LINE, CPU, keep_subnormals, prefetch, restore_modes, share
+from segred.cpu._intrinsics import CACHE_LINE, CPU, advance, in_batches, keep_subnormals, prefetch, restore_modes, share
 from segred.cpu._jit import kernel
 
 _KEY_TYPE = np.dtype(np.uint16)
-_FEWEST_THREADS, _RANGES_PER_THREAD = 8, 4
+_FEWEST_THREADS, _RANGES_PER_THREAD = 8, 2
 _CACHED_BYTES = 1 << 18  # of a range's totals
-_WORK_PER_ROW = 16
+_WORK_PER_ROW, _BYTES_AHEAD = 16, 1024
 _COUNT, _PLACE = range(2)
 
 
@@ -68,7 +70,58 @@ def _partition_kernel(variant: Variant, id_type: DType) -> Function:
     ops, width, is_weighted = fold_arithmetic(CPU, variant), variant.vector_width, variant.weighting != UNWEIGHTED
     row_bytes = width * (variant.fold.accumulator if is_weighted else variant.fold.data).itemsize
 
-    @kernel(variant, values=id_type, table=INT64, keys=_KEY_TYPE)
+    def for_each_key(ids: Any, start: Vec, stop: Vec, step: Callable[[Vec, Vec], None]) -> Vec:
+        """Take a step for each id in range, and return a negative number if any was too large."""
+        target, faults = start.target, start.target.variable(start.like(0))
+
+        def take_batch(first: Vec, size: int) -> None:
+            prefetch.rule(target, ids.values, first * id_type.itemsize + _BYTES_AHEAD)
+            for k, key in enumerate([ids.values.load(first + k, id_type, 1).astype(INT64) for k in range(size)]):
+                with target.either(key.bits() < ids.bound.bits(), likely=True) as (in_range, out_of_range):
+                    with in_range:
+                        step(first + k, key)
+                    with out_of_range:
+                        faults.value |= ~key
+
+        in_batches(start, stop, take_batch)
+        return faults.value
+
+    @CPU.bind(int64)
+    def count(target: Target, ids: Any, bits: Vec, counts: Memory, start: Vec, stop: Vec) -> Vec:
+        return for_each_key(
+            ids, start, stop, lambda i, key: counts.store(key >> bits, counts.load(key >> bits, INT64, 1) + 1)
+        )
+
+    @CPU.bind()
+    def place(
+        target: Target,
+        terms: Any,
+        ids: Any,
+        bits: Vec,
+        places: Memory,
+        start: Vec,
+        stop: Vec,
+        moved: Memory,
+        keys: Memory,
+    ) -> None:
+        zero, mask = start.like(0), (start.like(1) << bits) - 1
+
+        def move(i: Vec, key: Vec) -> None:
+            if is_weighted:
+                row = ops.term.rule(target, terms, zero, i, zero, zero)
+            else:
+                row = ops.read_term.rule(target, terms, zero, i, zero)
+            at = places.load(key >> bits, INT64, 1)
+            with target.when(at < ids.count, likely=True):  # always, unless another thread is changing the ids
+                places.store(key >> bits, at + 1)
+                keys.store(at, (key & mask).astype(_KEY_TYPE))
+                moved.store(at * width, row)
+                prefetch.rule(target, moved, at * row_bytes + 2 * CACHE_LINE)
+                prefetch.rule(target, keys, at * _KEY_TYPE.itemsize + CACHE_LINE)
+
+        for_each_key(ids, start, stop, move)
+
+    @kernel(variant, table=INT64)
     def partition_rows(
         chunk: int,
         chunks: int,
@@ -81,28 +134,16 @@ def _partition_kernel(variant: Variant, id_type: DType) -> Function:
         moved: Pointer,
         keys: Pointer,
     ) -> int:
-        modes, mine, faulty = keep_subnormals(), chunk * stride, False
-        first, stop = share(ids.count, chunk, chunks), share(ids.count, chunk + 1, chunks)
+        mine, first, stop = (
+            advance(table, chunk * stride),
+            share(ids.count, chunk, chunks),
+            share(ids.count, chunk + 1, chunks),
+        )
         if step == _COUNT:
-            for i in range(first, stop):
-                key = int64(ids.values[i])
-                if uint64(key) < uint64(ids.bound):
-                    table[mine + (key >> bits)] += 1
-                else:
-                    faulty |= key >= 0
-        else:
-            for i in range(first, stop):
-                key = int64(ids.values[i])
-                if uint64(key) < uint64(ids.bound):
-                    place = table[mine + (key >> bits)]
-                    if place < ids.count:  # always, unless another thread is changing the ids
-                        table[mine + (key >> bits)], keys[place] = place + 1, key & ((1 << bits) - 1)
-                        prefetch(moved, place * row_bytes + 2 * CACHE_LINE)
-                        if is_weighted:
-                            ops.store(moved, place * width, ops.term(terms, 0, i, 0, 0))
-                        else:
-                            ops.store(moved, place * width, ops.read_row_or_zero(terms, 0, ops.find_row(terms, i), 0))
+            return count(ids, bits, mine, first, stop) < 0
+        modes = keep_subnormals()
+        place(terms, ids, bits, mine, first, stop, moved, keys)
         restore_modes(modes)
-        return faulty
+        return 0
 
     return partition_rows

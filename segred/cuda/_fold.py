@@ -18,7 +18,7 @@ from segred.cuda._numba import cuda
 _THREADS, _MOST_BLOCKS = 128, 4096  # few, since they seldom have anything to do
 
 
-def prefers_ids(row_bytes: int) -> bool:
+def prefers_ids(device: Launcher, count: int, row_bytes: int) -> bool:
     return False
 
 

@@ -9,11 +9,10 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from segred._core.records import RUN, UNSCALED
-from segred._interop.dask.partials import levels_for, needs_order
+from segred._interop.dask.partials import needs_order
 from segred._ops.reduce.primitives import Reduce
 
 _MOST_BLOCKS = 1 << 17
-_CARRIED_RUNS = 4
 
 
 def without_empty_chunks(array: da.Array) -> da.Array:
@@ -25,16 +24,6 @@ def keeps_rows(call: Reduce) -> bool:
     """Tell whether a segment's terms may travel unfolded. Even a mean of integers may take sums of floats."""
     fold, epilogue, _ = call.reduction
     return bool(call.deterministic and (fold.exact or needs_order(fold) or epilogue.scaling != UNSCALED))
-
-
-def carries_runs(call: Reduce, rows: int) -> bool:
-    """Tell whether to pass the open runs from chunk to chunk, for chunks of this many rows.
-
-    That takes the chunks in turn, so it is only for segments so short within each that most of their rows would travel.
-    """
-    bound, fold = call.by.known_bound, call.reduction.fold
-    fits = bound * levels_for(call.by.size) <= rows < bound * _CARRIED_RUNS * RUN
-    return bool(call.deterministic) and needs_order(fold) and fits and not call.by.rule.ascending
 
 
 def aligned(call: Reduce, data: Any, weights: Any, ids: Any) -> tuple[Any, Any, da.Array]:

@@ -11,8 +11,8 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
 from segred._core.records import RUN
-from segred._interop.dask import tasks
-from segred._interop.dask.chunks import aligned, carries_runs, keeps_rows, segments_per_block
+from segred._interop.dask import chain, tasks
+from segred._interop.dask.chunks import aligned, keeps_rows, segments_per_block
 from segred._interop.dask.tables import joined
 from segred._interop.dask.tree import Graph, Key, Tree
 from segred._ops.reduce.primitives import Reduce
@@ -32,7 +32,8 @@ def lazy_reduction(call: Reduce, data: Any, weights: Any, ids: Any) -> da.Array:
     lengths = (block_length,) * (bound // block_length) + (bound % block_length,) * (bound % block_length > 0)
     out_chunks = *chunks[:axis], lengths, *chunks[axis + 1 :]
 
-    job = tasks.Job(call.reduction, bool(call.deterministic), count, axis, bound * carries_runs(call, rows))
+    loaders = chain.loaders(data, weights, ids) if chain.suits(call, rows) else None
+    job = tasks.Job(call.reduction, bool(call.deterministic), count, axis, bound if loaders else 0)
     token, graph = tokenize(repr((job, tasks.IdRule.of(call.by), out_chunks)), data, weights, ids), Graph()
     name, groups = f"segment-{call.operation}-{token}", _add_groups(graph, token, call.by, ids)
     earlier: list[Any] = [None] * len(groups)
@@ -49,8 +50,8 @@ def lazy_reduction(call: Reduce, data: Any, weights: Any, ids: Any) -> da.Array:
             (partial(tasks.started, job), *of_ids, _key_of(data, place), _key_of(weights, place))
             for place, *of_ids in zip(places, groups, earlier, strict=False)
         ]
-        if job.carried_segments:
-            leaves = [_add_chain(graph, (f"carry-{token}", *others), leaves)]
+        if loaders:
+            leaves = [chain.add_chain(graph, (f"carry-{token}", *others), leaves, loaders)]
         states = merging.build(graph, (f"merge-{token}", *others), leaves, tasks.share_of_state, tasks.merged_states)
         results = [(partial(tasks.finished, job.reduction), state) for state in states]
         tables = sorting.build(graph, (f"results-{token}", *others), results, tasks.share_of_table, joined)
@@ -59,15 +60,6 @@ def lazy_reduction(call: Reduce, data: Any, weights: Any, ids: Any) -> da.Array:
             graph[name, *place] = partial(tasks.block, job, place[axis] * block_length, shape), table
     layers = HighLevelGraph.from_collections(name, graph, [each for each in (data, weights, ids) if each is not None])
     return da.Array(layers, name, out_chunks, meta=np.empty((0,) * len(out_chunks), spec.dtype))
-
-
-def _add_chain(graph: Graph, name: Key, leaves: list[Any]) -> Any:
-    """Give each chunk's task the one before as `earlier`, and return the last."""
-    task = leaves[0]
-    for i, (start, groups, _, *operands) in enumerate(leaves[1:]):
-        graph[*name, i] = task
-        task = start, groups, (*name, i), *operands
-    return task
 
 
 def _only_checking(call: Reduce, spec: Spec, ids: da.Array) -> da.Array:

@@ -88,6 +88,7 @@ class Reduce(Segmented, stored_as="reduce"):
         """Undo a broadcast along the axes around the terms', unless the weights vary there."""
         terms_axes = range(self.axis, self.axis + (1 if self.rows else len(self.by.shape)))
         weights = () if self.weights is None else self.weights.shape
+        weights = weights[: terms_axes.stop] + weights[self.axis + len(self.by.shape) :]  # lined up with the data
         shape = (
             1 if i not in terms_axes and not stride and (i >= len(weights) or weights[i] == 1) else length
             for i, (length, stride) in enumerate(zip(data.shape, data.strides, strict=True))
