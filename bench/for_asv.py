@@ -1,5 +1,7 @@
 """A class for each suite, as asv expects. It skips a combination whose setup raises NotImplementedError."""
 
+import contextlib
+
 from .clocks import CLOCKS
 from .suites import SUITES
 
@@ -10,12 +12,17 @@ class _Suite:
     def __init__(self) -> None:
         self.suite = SUITES[type(self).__name__]
         self.cases, self.unit = {case.name: case for case in self.suite.cases}, self.suite.unit
+        self.contexts = contextlib.ExitStack()
         self.params = [list(self.suite.devices), list(self.cases), list(self.suite.contestants)]
 
     def setup(self, device: str, case: str, contestant: str) -> None:
         self.clock = CLOCKS[device]()
         if not self.suite.costs:
             self.call = self.suite.warm_call(self.cases[case], device, contestant)
+        self.contexts.enter_context(self.suite.context(contestant))
+
+    def teardown(self, device: str, case: str, contestant: str) -> None:
+        self.contexts.close()
 
 
 class _Timed(_Suite):

@@ -22,7 +22,7 @@ def run(suite: Suite, case: Case, device: str, rounds: int) -> tuple[dict[str, f
     calls, failures = {}, {}
     for name in suite.contestants:
         try:
-            _require_speed(case, device, name)
+            _require_speed(suite, case, device, name)
             calls[name] = suite.warm_call(case, device, name)
         except NotImplementedError as error:
             if name == suite.baseline:
@@ -32,32 +32,32 @@ def run(suite: Suite, case: Case, device: str, rounds: int) -> tuple[dict[str, f
                 raise
             failures[name] = f"{type(error).__name__}: {error}"[:200]
     if OURS in calls and len(calls) > 1:
-        failures |= _disagreements(calls, suite.wrong_share)
+        failures |= _disagreements(suite, calls)
     calls = {name: call for name, call in calls.items() if name not in failures}
-    return _take_turns(calls, device, 1 if suite.is_long else rounds, suite.calls_per_turn(case)), failures
+    return _take_turns(suite, calls, device, 1 if suite.is_long else rounds, suite.calls_per_turn(case)), failures
 
 
-def _require_speed(case: Case, device: str, name: str) -> None:
+def _require_speed(suite: Suite, case: Case, device: str, name: str) -> None:
     """Try a peer's deterministic mode on a small input first. It may loop over the rows, and take minutes."""
     peer = peers.PEERS[device].get(name)
-    if name != OURS and peer and peer.deterministic:
-        call = peers.prepare(case.scaled(1 / _PROBE), device, name)
-        call()
+    if name != OURS and peer and peer.deterministic and suite.prepare is peers.prepare:
+        call = suite.warm_call(case.scaled(1 / _PROBE), device, name)
         if (seconds := _PROBE * CLOCKS[device]().time(call)) > _LONGEST_CALL:
             raise TimeoutError(f"a call would take about {seconds:.0f} s")
 
 
-def _disagreements(calls: dict[str, Call], allowed_share: float) -> dict[str, str]:
+def _disagreements(suite: Suite, calls: dict[str, Call]) -> dict[str, str]:
     """Check each peer's results against segred's. One that is wrong is reported, and not timed."""
-    found, ours = {}, _results(calls[OURS])
+    found, ours = {}, _results(suite, calls, OURS)
     for name in (name for name in calls if name != OURS):
-        if (wrong := max(map(_wrong_share, ours, _results(calls[name])))) > allowed_share:
+        if (wrong := max(map(_wrong_share, ours, _results(suite, calls, name)))) > suite.wrong_share:
             found[name] = f"{100 * min(wrong, 1):.3g}% of its result differs from segred's"
     return found
 
 
-def _results(call: Call) -> list[np.ndarray]:
-    result = call()
+def _results(suite: Suite, calls: dict[str, Call], name: str) -> list[np.ndarray]:
+    with suite.context(name):
+        result = calls[name]()
     return [segred.to_numpy(each) for each in (result if isinstance(result, tuple) else [result])]
 
 
@@ -71,12 +71,16 @@ def _wrong_share(ours: np.ndarray, theirs: np.ndarray) -> float:
     return int(np.sum(~(np.abs(theirs.astype(np.float32) - wanted) <= allowed))) / max(1, used.size)
 
 
-def _take_turns(calls: dict[str, Call], device: str, rounds: int, calls_per_turn: int) -> dict[str, float]:
+def _take_turns(
+    suite: Suite, calls: dict[str, Call], device: str, rounds: int, calls_per_turn: int
+) -> dict[str, float]:
     clock, times = CLOCKS[device](), {name: list[float]() for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             if not _is_hopeless_peer(name, times):
-                times[name].append(clock.time(functools.partial(_repeat, call, calls_per_turn)) / calls_per_turn)
+                with suite.context(name):
+                    seconds = clock.time(functools.partial(_repeat, call, calls_per_turn))
+                times[name].append(seconds / calls_per_turn)
     return {name: statistics.median(each) for name, each in times.items()}
 
 

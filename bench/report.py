@@ -34,6 +34,9 @@ def tables(run: Run) -> Iterator[str]:
     for suite, results in itertools.groupby(measured, lambda result: result["suite"]):
         yield f"### {suite}"
         yield _table(row for result in results for row in _ROWS.get(suite, _peer_rows)(result, run))
+    if steps := [peer[1] for each in measured if each["suite"] == "Models" and (peer := best_peer(each))]:
+        mean = statistics.geometric_mean(steps)
+        yield f"Over {len(steps)} models: geometric mean {mean:.2f}, lowest {min(steps):.2f}."
     yield from _summary([result for result in measured if result["suite"] not in _ROWS], run["device"])
     for result in run["results"]:
         yield from (f"Left out of {result['case']}: {name}, since {why}." for name, why in result["failures"].items())
@@ -56,10 +59,11 @@ def _summary(results: list[Result], device: str) -> Iterator[str]:
 
 def _peer_rows(result: Result, run: Run) -> Iterator[Row]:
     values, peer = result["values"], best_peer(result)
+    share = result["floor"] / values[OURS] / run["copy_bandwidth"]
     yield {
         "Case": result["case"],
         OURS: _shown(values[OURS]),
-        "Share of copy bandwidth": f"{result['floor'] / values[OURS] / run['copy_bandwidth']:.0%}",
+        **({"Share of copy bandwidth": f"{share:.0%}"} if share else {}),
         "Best peer": peer[0] if peer else "",
         "Its time / segred's": f"{peer[1]:.2f}" if peer else "",
     } | (_ratios_to(OURS, values) if run["device"] == "cuda" else {})
@@ -90,6 +94,8 @@ def _figure_rows(result: Result, run: Run) -> Iterator[Row]:
 # The suites that are not named here have `_peer_rows`, and make up the summary.
 _ROWS = {
     "TrainingStep": _step_rows,
+    "Models": _peer_rows,
+    "SparseGradients": _peer_rows,
     "Variations": _variation_rows,
     "Cliffs": _variation_rows,
     "Threads": _figure_rows,

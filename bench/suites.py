@@ -1,9 +1,10 @@
 """The table of suites: for each, its cases and what is measured on them."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from . import catalogue, costs, front_ends, out_of_core, peers, threads, variations
+from . import catalogue, costs, front_ends, models, out_of_core, peers, threads, variations
 from .peers import OURS, PEERS, Call
 
 
@@ -19,11 +20,14 @@ class Suite(NamedTuple):
     wrong_share: float = 1e-3  # allowed in a peer's result, for the long sums in which it loses digits
     costs: Callable[[Any, str], dict[str, float]] | None = None  # gives each contestant's figure, in place of a timing
     unit: str = "seconds"
+    # What a contestant's calls run within, where entering it should not be timed.
+    context: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
     def warm_call(self, case: Any, device: str, contestant: str) -> Call:
         call = self.prepare(case, device, contestant)
         if not self.is_long:
-            call()
+            with self.context(contestant):
+                call()
         return call
 
 
@@ -40,6 +44,10 @@ SUITES = {
         calls_per_turn=lambda case: min(200, 1 + 320_000 // case.edges),  # a lone small step would find threads asleep
         wrong_share=0,
     ),
+    "Models": Suite(
+        models.CASES, models.NAMES, models.prepare, calls_per_turn=models.steps_per_turn, context=models.context
+    ),
+    "SparseGradients": Suite(models.SPARSE_CASES, [OURS, "PyTorch"], models.prepare_sparse, devices=["cpu"]),
     "Variations": Suite(catalogue.VARIED, variations.NAMES, variations.prepare, "usual"),
     "Cliffs": Suite(catalogue.CLIFFS, variations.CLIFFS, variations.prepare_cliff, "usual", ["cpu"]),
     "Threads": Suite(catalogue.THREADED, threads.NAMES, devices=["cpu"], costs=threads.costs),

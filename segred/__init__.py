@@ -11,9 +11,6 @@ from segred._ops.reduce.segment import (
     segment_prod,
     segment_sqrt_n,
     segment_sum,
-    sparse_segment_mean,
-    sparse_segment_sqrt_n,
-    sparse_segment_sum,
     unsorted_segment_max,
     unsorted_segment_mean,
     unsorted_segment_min,
@@ -21,6 +18,14 @@ from segred._ops.reduce.segment import (
     unsorted_segment_sqrt_n,
     unsorted_segment_sum,
 )
+from segred._ops.reduce.selected import (
+    sparse_segment_max,
+    sparse_segment_mean,
+    sparse_segment_min,
+    sparse_segment_sqrt_n,
+    sparse_segment_sum,
+)
+from segred._ops.scatter.along_axis import scatter_reduce, take_along_axis
 from segred._ops.segments import Segments
 from segred._ops.sparse.matmul import sparse_dense_matmul
 from segred._ops.sparse.matrices import COO, CSR
@@ -56,6 +61,7 @@ __all__ = [
     "cuda",
     "deterministic_mode",
     "gather",
+    "scatter_reduce",
     "segment_argmax",
     "segment_argmin",
     "segment_log_softmax",
@@ -70,10 +76,13 @@ __all__ = [
     "segment_sum",
     "segment_var",
     "sparse_dense_matmul",
+    "sparse_segment_max",
     "sparse_segment_mean",
+    "sparse_segment_min",
     "sparse_segment_sqrt_n",
     "sparse_segment_sum",
     "stack",
+    "take_along_axis",
     "testing",
     "to_numpy",
     "unique_segment_sum",

@@ -123,6 +123,9 @@ _RULES: dict[str, Callable[..., Vec]] = {
     "saturate": _saturated,
     "equal": _equal,
     "keep": lambda out, x, mask: where(mask.differs(0), x, x.target.zeros(x.dtype, len(x))).astype(out),
+    "drop": lambda out, x, mask: where(mask.equals(0), x, x.target.zeros(x.dtype, len(x))).astype(out),
+    "or one": lambda out, x, mask: where(mask.differs(0), x, x.like(1)).astype(out),
+    "increment": lambda out, x: (x + 1).astype(out),
     "conjugate": _arithmetic(_conjugate),
     "negate": _arithmetic(Vec.__neg__),
     "root": _arithmetic(rules.root),
@@ -134,6 +137,7 @@ _RULES: dict[str, Callable[..., Vec]] = {
     # The last step of a mean or a sqrt_n: a total, its divisor, and for integers perhaps an estimate.
     "mean": lambda out, *operands: rules.divide(out, False, *operands),
     "sqrt_n": lambda out, *operands: rules.divide(out, True, *operands),
+    "floored mean": rules.floored_mean,
     "exp": _arithmetic(transcendental.exp),
     "log": _arithmetic(transcendental.log),
     "if finite": _arithmetic(lambda x: where(abs(x) < math.inf, x, x.like(0))),

@@ -14,6 +14,7 @@ from segred._core.records import Fold, Terms
 
 # How many of a row's columns share a weight.
 UNWEIGHTED, PER_ROW, PER_GROUP, PER_ELEMENT = range(4)
+_IN_HEAD = 1 << 62
 
 
 class Variant(NamedTuple):
@@ -28,6 +29,7 @@ class Variant(NamedTuple):
     rule: str | None = None  # of a gather: an elementwise rule that takes the place of the multiplication
     pieces: int = 1  # of a vector that is not adjacent columns, in the data and in the result
     piece_stride: int = 0  # in columns
+    has_head: bool = False
 
     @property
     def is_indirect(self) -> bool:
@@ -36,14 +38,15 @@ class Variant(NamedTuple):
 
 def variant_for(fold: Fold, terms: Terms, vector_width: int) -> Variant:
     indices = None if terms.indices is None else terms.indices.dtype
-    return Variant(fold, int(vector_width), indices, weighting_of(terms), terms.row_shift)
+    return Variant(
+        fold, int(vector_width), indices, weighting_of(terms), terms.row_shift, has_head=terms.head is not None
+    )
 
 
 def packed_variant(fold: Fold, terms: Terms, vector_width: int) -> Variant:
     """Like `variant_for`, for loops so short that the multiplication by a stride would count."""
-    return variant_for(fold, terms, vector_width)._replace(
-        packed=terms.width == vector_width and terms.outer == 1 and terms.row_stride == terms.width
-    )
+    is_packed = terms.width == vector_width and terms.outer == 1 and terms.row_stride == terms.width
+    return variant_for(fold, terms, vector_width)._replace(packed=is_packed and terms.head is None)
 
 
 def gather_types(terms: Terms, out: DType) -> Fold:
@@ -98,9 +101,19 @@ def fold_arithmetic(compiler: Compiler, variant: Variant) -> Any:
         return row if variant.indices is None else where(is_out_of_range(terms, row), row.like(-1), row)
 
     def element(target: Target, terms: Any, outer_index: Vec, row: Vec, column: Vec) -> Vec:
-        return (
-            row * vector_width if variant.packed else outer_index * terms.outer_stride + row * terms.row_stride + column
-        )
+        """Return where an element lies in the data, or `_IN_HEAD` more than where it lies in the head."""
+        if variant.packed:
+            return row * vector_width
+        if not variant.has_head:
+            return outer_index * terms.outer_stride + row * terms.row_stride + column
+        in_data = outer_index * terms.outer_stride + (row - terms.head_rows) * terms.row_stride + column
+        in_head = (outer_index * terms.head_rows + row) * terms.width + column
+        return where(row < terms.head_rows, in_head + _IN_HEAD, in_data)
+
+    def locate(terms: Any, at: Vec) -> tuple[Memory, Vec]:
+        if not variant.has_head:
+            return terms.data, at
+        return terms.head.if_else(at >= _IN_HEAD, terms.data), where(at >= _IN_HEAD, at - _IN_HEAD, at)
 
     def read_row_or_zero(target: Target, terms: Any, outer_index: Vec, row: Vec, column: Vec) -> Vec:
         return target.load_unless(
@@ -111,17 +124,18 @@ def fold_arithmetic(compiler: Compiler, variant: Variant) -> Any:
         return [at + i * variant.piece_stride for i in range(variant.pieces)]
 
     def read_vector(target: Target, terms: Any, at: Vec) -> Vec:
-        return joined(*(terms.data.load(each, fold.data, vector_width // variant.pieces) for each in piece_starts(at)))
+        memory, at = locate(terms, at)
+        return joined(*(memory.load(each, fold.data, vector_width // variant.pieces) for each in piece_starts(at)))
 
     def no_row(target: Target) -> Vec:
         return target.zeros(fold.data, vector_width)
 
     def read_term(target: Target, terms: Any, outer_index: Vec, item: Vec, column: Vec) -> Vec:
         row = unchecked_row(target, terms, item)
-        at = element(target, terms, outer_index, row, column)
+        memory, at = locate(terms, element(target, terms, outer_index, row, column))
         if variant.indices is None:
-            return terms.data.load(at, fold.data, vector_width)
-        return target.load_unless(is_out_of_range(terms, row), terms.data, at, fold.data, vector_width)
+            return memory.load(at, fold.data, vector_width)
+        return target.load_unless(is_out_of_range(terms, row), memory, at, fold.data, vector_width)
 
     def no_weight(target: Target) -> Vec:
         return target.constant(1, fold.accumulator, weights_at_once)
@@ -200,6 +214,7 @@ def fold_arithmetic(compiler: Compiler, variant: Variant) -> Any:
         compiler.bind(weight)(no_weight),
         compiler.bind(weight)(read_weight),
         compiler.bind(accumulated)(weigh),
+        locate=locate,
         stored=stored,
         totalled=totalled,
         per_column=per_column,

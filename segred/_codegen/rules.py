@@ -68,6 +68,11 @@ def divide(out: DType, by_root: bool, total: Vec, divisor: Vec, estimate: Vec | 
     return where(divisor.equals(0), total.like(0), total / divisor).astype(out)
 
 
+def floored_mean(out: DType, total: Vec, count: Vec, estimate: Vec | None = None) -> Vec:
+    whole = _truncated_quotient(total, estimate or total.astype(FLOAT64), count)
+    return where(total - whole * count < 0, whole - 1, whole).astype(out)
+
+
 def root(value: Vec) -> Vec:
     return _complex_root(value) if value.dtype.kind == "c" else value.sqrt()
 

@@ -147,6 +147,9 @@ class Memory:
         builder = self.target.builder
         return builder.gep(builder.bitcast(self.pointer, I8.as_pointer()), [(at * dtype.itemsize).first])
 
+    def if_else(self, test: Vec, other: Memory) -> Memory:
+        return Memory(self.target, self.target.builder.select(test.first, self.pointer, other.pointer))
+
     def load(self, at: Vec, dtype: DType, count: int) -> Vec:
         return Vec(self.target, self.target.load(self.address(at, dtype), vector_type(dtype, count)), dtype)
 
@@ -329,6 +332,8 @@ class Vec:
 
 
 def where(mask: Vec, if_true: Vec, if_false: Vec) -> Vec:
+    if if_true.dtype.kind == "c":  # each part needs the mask
+        mask = mask._shuffled(mask, (i // 2 for i in range(2 * len(mask))), BOOL)
     return Vec(mask.target, mask.target.builder.select(mask.value, if_true.value, if_false.value), if_true.dtype)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -120,20 +121,28 @@ class Array:
         order = axes or range(len(self.shape))[::-1]
         return self.view(tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order))
 
+    def matrix_transpose(self) -> Array:
+        *others, rows, columns = range(len(self.shape))
+        return self.transpose(*others, columns, rows)
+
     def broadcast_to(self, shape: Shape) -> Array:
         if shape == self.shape:
             return self
         strides = (stride * (old == new) for old, new, stride in zip(self.shape, shape, self.strides, strict=True))
         return self.view(shape, tuple(strides))
 
-    def without_repeats(self, axes: int) -> Array:
-        """Undo a broadcast along any of the first `axes`."""
+    def without_repeats(self, axes: int = sys.maxsize) -> Array:
+        """Undo a broadcast along any axis, or any of the first `axes`."""
         if self.given_strides is None:
             return self
         lengths = (
             length if i >= axes or self.strides[i] else minimum(length, 1) for i, length in enumerate(self.shape)
         )
         return self.view(tuple(lengths), self.strides)
+
+    def only_axes(self, axes: slice) -> Array:
+        """Return the elements that come first along all other axes."""
+        return self.view(self.shape[axes], self.strides[axes])
 
     def along(self, axis: int, start: int, count: int) -> Array:
         """Return a slice of one axis."""
@@ -148,6 +157,12 @@ def c_strides(shape: Shape, dtype: DType) -> Shape:
         strides.append(stride)
         stride *= length
     return tuple(reversed(strides))
+
+
+def broadcast_shape(first: Shape, second: Shape) -> Shape | None:
+    """Return None if two shapes of one rank do not broadcast."""
+    pairs = list(zip(first, second, strict=True))
+    return tuple(b if a == 1 else a for a, b in pairs) if all(a == b or 1 in (a, b) for a, b in pairs) else None
 
 
 def address_of(array: NDArray[Any]) -> int:

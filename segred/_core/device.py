@@ -80,6 +80,7 @@ class Device:
     group: ModuleType
     fold: ModuleType
     gather: ModuleType
+    scatter: ModuleType
     scan: ModuleType
     sample: ModuleType
     softmax: ModuleType | None = None  # without it, the family is made of folds and elementwise rules

@@ -25,7 +25,7 @@ def contiguous(device: Device, array: Array, dtype: DType | None = None, shape: 
 def reshaped(device: Device, array: Array, shape: Shape) -> Array:
     """Return an array on the device in another shape, as a view if it can be."""
     if not device.holds(array):
-        array = contiguous(device, array.without_repeats(len(array.shape))).broadcast_to(array.shape)
+        array = contiguous(device, array.without_repeats()).broadcast_to(array.shape)
     return array.try_reshape(shape) or contiguous(device, array).reshape(shape)
 
 

@@ -66,6 +66,8 @@ class Terms(NamedTuple):
     weight_outer_stride: int
     weight_groups: int  # a row has this many weights, each for an equal share of its columns
     row_shift: int = 0  # without indices, 2 ** row_shift consecutive terms share a row
+    head: Pointer = None  # contiguous (outer, head_rows, width): the first terms, which the rows of data follow
+    head_rows: int = 0
 
     @property
     def is_indirect(self) -> bool:
@@ -81,6 +83,13 @@ def terms_of(data: Array, indices: Array | None, count: int, weights: Array | No
     weight_outer_stride = count * groups if weight_outer > 1 else 0
     strides = outer_stride // size, row_stride // size, weight_outer_stride
     return Terms(data, indices, weights, outer, count, width, rows, *strides, groups)
+
+
+def with_head(terms: Terms, head: Array | None) -> Terms:
+    """Put some rows ahead of terms that have no indices and no weights."""
+    return (
+        terms if head is None else terms._replace(head=head, head_rows=head.shape[1], count=head.shape[1] + terms.count)
+    )
 
 
 class Ids(NamedTuple):
@@ -125,6 +134,27 @@ def grouping_rules(grouping: Grouping, count: int) -> list[Ids]:
     """Return what a grouping of `count` terms must obey for kernels to stay within their arrays."""
     offsets = Ids(grouping.offsets, grouping.segments + 1, count + 1, may_drop=False, ascending=True)
     return [offsets] if grouping.order is None else [offsets, Ids(grouping.order, count, count, False, False)]
+
+
+CELL_AXES = 6
+_PerAxis = tuple[int, int, int, int, int, int]
+
+
+class Cells(NamedTuple):
+    """Indices along one axis of an array, and where to write the cell of that array which each one names."""
+
+    indices: Pointer
+    earlier: Pointer  # the cells by the indices of other axes, which take the place of the terms' positions
+    out: Pointer  # the numbers up to `head`, and then the cells
+    named: Pointer  # a byte for each cell, which is set if an index names it
+    head: int
+    count: int  # type: ignore[assignment]
+    length: int  # of the axis
+    stride: int  # in cells, as are `strides`
+    wrap: int  # what is added to a negative index
+    skipped: int  # an index that names no cell, but is no fault
+    lengths: _PerAxis  # of the terms' axes, innermost first
+    strides: _PerAxis
 
 
 # What the sampling kernel writes for each sample of each crop.

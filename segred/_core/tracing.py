@@ -85,6 +85,8 @@ class Trace:
             self._contexts.enter_context(manager.value)
 
     def leave(self) -> None:
+        if self.lines[-1].text.startswith("with "):
+            self.lines.append(Line("pass"))
         self.lines.append(END_OF_BLOCK)
         self._contexts.close()
 
@@ -250,7 +252,9 @@ def _combined(sign: str, a: Any, b: Any) -> Any:
         (base, factor), (other, other_factor) = _as_multiple(a), _as_multiple(b)
         if sign == "*" and factor * other_factor != 1:
             return base * other * (factor * other_factor)
-        return 0 if a is b and sign == "-" else b.trace.expression(template, a, b)
+        if sign in ("-", "%", "//") and a is b:  # no planner divides by 0
+            return int(sign == "//")
+        return b.trace.expression(template, a, b)
     base, factor = _as_multiple(a)
     if b == (1 if sign in ("*", "//") else 0) and sign not in ("%", "&"):
         return a

@@ -9,7 +9,7 @@ from segred._core.arrays import Array, Shape, Storage
 from segred._core.device import Device
 from segred._core.dtypes import UINT8, DType, native
 from segred._core.tracing import Symbol
-from segred._runtime.adapters import ADAPTERS, Adapter, Operand
+from segred._runtime.adapters import ADAPTERS, Adapter, Operand, first_of_repeats
 from segred._runtime.dispatch import as_direct, copy_beside, run
 from segred._runtime.primitive import Primitive
 from segred._runtime.signatures import register
@@ -34,6 +34,9 @@ class _CuPy(Adapter):
             with like.device:
                 return cupy.asarray(operand.raw)
         return copy_beside(self.as_direct(like), as_direct(operand), native(operand.dtype))
+
+    def without_repeats(self, raw: Any) -> Any:
+        return first_of_repeats(raw, raw.strides)
 
     def apply(self, call: Primitive) -> Sequence[Any]:
         return run(call)

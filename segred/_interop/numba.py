@@ -87,6 +87,10 @@ class DeviceView:
         return {"data": (self.address, False), **layout, "stream": self.stream or driver.CU_STREAM_LEGACY, "version": 3}
 
 
+def _layout_of(direct: DeviceNDArray | DeviceView) -> Array:
+    return Array(Storage(ANY_GPU), direct.shape, direct.dtype, direct.strides)
+
+
 class _Numba(Adapter):
     def require_usable(self, raw: Any, name: str) -> None:
         if not isinstance(raw, DeviceNDArray) and raw.__cuda_array_interface__.get("mask") is not None:
@@ -107,14 +111,21 @@ class _Numba(Adapter):
         return operand.raw if self.owns(operand) else copy_beside(self.as_direct(like), direct, native(operand.dtype))
 
     def reshape(self, raw: Any, shape: Shape) -> Any:
-        return self._viewed(raw, lambda array: array.reshape(shape))
+        direct = self.as_direct(raw)
+        is_view = _layout_of(direct).try_reshape(shape) is not None
+        return self._viewed(
+            direct if is_view else copy_beside(direct, direct, native(direct.dtype)), Array.reshape, shape
+        )
 
     def transpose(self, raw: Any) -> Any:
-        return self._viewed(raw, Array.transpose)
+        return self._viewed(raw, Array.matrix_transpose)
 
-    def _viewed(self, raw: Any, change: Callable[[Array], Array]) -> Any:
+    def without_repeats(self, raw: Any) -> Any:
+        return self._viewed(raw, Array.without_repeats)
+
+    def _viewed(self, raw: Any, change: Callable[..., Array], *shape: Shape) -> Any:
         direct = self.as_direct(raw)
-        view = change(Array(Storage(ANY_GPU), direct.shape, direct.dtype, direct.strides))
+        view = change(_layout_of(direct), *shape)
         if isinstance(direct, DeviceView):
             return dataclasses.replace(direct, shape=view.shape, strides=view.strides)
         return DeviceArray(view.shape, view.strides, view.dtype, direct.stream, direct.gpu_data)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from segred._core.arrays import Array, ndarray_storage
 from segred._core.device import Device
 from segred._core.tracing import Symbol
-from segred._runtime.adapters import ADAPTERS, Adapter, Operand
+from segred._runtime.adapters import ADAPTERS, Adapter, Operand, first_of_repeats
 from segred._runtime.dispatch import run, values_of
 from segred._runtime.primitive import Primitive
 from segred._runtime.signatures import register
@@ -27,6 +27,9 @@ class _NumPy(Adapter):
 
     def placed_like(self, operand: Operand, like: NDArray[Any]) -> NDArray[Any]:
         return values_of(operand)
+
+    def without_repeats(self, raw: NDArray[Any]) -> NDArray[Any]:
+        return first_of_repeats(raw, raw.strides)
 
     def apply(self, call: Primitive) -> Sequence[Any]:
         return run(call)

@@ -54,6 +54,8 @@ class Stack(Primitive, stored_as="stack"):
     parts: tuple[Operand, ...]
     axis: int
 
+    is_move = True
+
     def specs(self) -> list[Spec]:
         shape = self.parts[0].shape
         return [Spec((*shape[: self.axis], len(self.parts), *shape[self.axis :]), native(self.parts[0].dtype))]
@@ -76,6 +78,8 @@ class Stack(Primitive, stored_as="stack"):
 class Unstack(Primitive, stored_as="unstack"):
     array: Operand
     axis: int
+
+    is_move = True
 
     def specs(self) -> list[Spec]:
         before, (count, *after) = self.array.shape[: self.axis], self.array.shape[self.axis :]

@@ -74,7 +74,19 @@ class Adapter:
         return raw.reshape(shape)
 
     def transpose(self, raw: Any) -> Any:
-        return raw.T
+        """Swap the last two axes."""
+        return raw.swapaxes(-1, -2)
+
+    def without_repeats(self, raw: Any) -> Any:
+        """Return a view in which each axis of stride 0 has a length of at most 1, if the library shows its strides."""
+        return raw
+
+    def require_sparse_gradients(self, raw: Any, name: str) -> None:
+        raise TypeError(f"sparse_grad=True needs {name} to be a PyTorch tensor, not of type {type(raw).__name__}")
+
+    def rows_with_sparse_gradient(self, table: Any, rows: Operand, /) -> Any:
+        """Return distinct, ascending rows of a table, whose gradient will reach it as a sparse array."""
+        raise NotImplementedError
 
     def default_setting(self, kind: str, raw: Any) -> Any:
         """Return the `Setting` of a call that gave none."""
@@ -169,6 +181,9 @@ class Operand:
     def transpose(self) -> Operand:
         return self if len(self.shape) < 2 else Operand(self.adapter.transpose(self.raw), self.adapter)
 
+    def without_repeats(self) -> Operand:
+        return Operand(self.adapter.without_repeats(self.raw), self.adapter)
+
 
 class Spec(Operand):
     """Stands for an array whose values are unknown or not needed."""
@@ -190,6 +205,11 @@ class Spec(Operand):
 
 
 _NO_LIBRARY = Adapter()
+
+
+def first_of_repeats(raw: Any, strides: Shape) -> Any:
+    """Do `Adapter.without_repeats` for an array that takes slices."""
+    return raw if all(strides) else raw[tuple(slice(None if stride else 1) for stride in strides)]
 
 
 def array_of(operand: Operand | None) -> Array | None:

@@ -134,14 +134,15 @@ def as_weights(value: Any, terms_shape: Shape, axis: int, ids_shape: Shape, lazy
     """Return the weights with axes of length 1 added, so that they line up with the terms and cover the ids' axes."""
     weights = as_operand(value, "weights", INT64, lazy)
     # The rank alone decides what they line up with, so lengths that happen to be equal cannot change their meaning.
-    rank = len(weights.shape)
-    first = axis if rank == len(ids_shape) else 0
-    if weights.shape != terms_shape[first : first + rank]:
-        raise ValueError(
-            f"weights has shape {weights.shape}, but needs that of segment_ids, {ids_shape}, "
-            f"or with another rank the beginning of that of the terms, {terms_shape}"
-        )
-    return weights.reshape((1,) * first + weights.shape + (1,) * (axis + len(ids_shape) - first - rank))
+    shape = weights.shape
+    while shape != terms_shape[(first := axis if len(shape) == len(ids_shape) else 0) :][: len(shape)]:
+        if not len(ids_shape) < len(shape) <= len(terms_shape) or shape[-1] != 1:
+            raise ValueError(
+                f"weights has shape {weights.shape}, but needs that of segment_ids, {ids_shape}, "
+                f"or with another rank the beginning of that of the terms, {terms_shape}; axes of length 1 may follow"
+            )
+        shape = shape[:-1]
+    return weights.reshape((1,) * first + shape + (1,) * (axis + len(ids_shape) - first - len(shape)))
 
 
 def require_factor_type(name: str, dtype: DType, data_name: str, data_type: DType, cure: str) -> None:

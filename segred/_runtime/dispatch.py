@@ -131,7 +131,10 @@ def run_form_into(form: str, count: Static, *values: Any) -> None:
 
 def on_device(planner: Callable[..., Any]) -> Callable[..., Any]:
     """Turn a function of a device and its arrays into one of direct arrays, sizes and `Static`s."""
+    return functools.wraps(planner)(functools.partial(run_direct, on_placeholders(planner)))
 
+
+def on_placeholders(planner: Callable[..., Any]) -> Callable[..., Any]:
     def traced(*values: Any) -> Any:
         arrays = [each for each in values if isinstance(each, Placeholder)]
         device, adapter = device_holding(*arrays), arrays[0]._segred_adapter
@@ -140,7 +143,7 @@ def on_device(planner: Callable[..., Any]) -> Callable[..., Any]:
             return tuple(map(adapter.result, returned))
         return adapter.result(returned) if isinstance(returned, Array) else returned
 
-    return functools.wraps(planner)(functools.partial(run_direct, traced))
+    return traced
 
 
 def as_direct(operand: Operand, name: str = "an operand from another library") -> Any:

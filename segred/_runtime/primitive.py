@@ -97,6 +97,7 @@ class Primitive(Record):
 
     operands: ClassVar[tuple[str, ...]] = ()  # the fields that have gradients
     is_structural: ClassVar[bool] = False  # whether its results say where terms belong, and may be kept
+    is_move: ClassVar[bool] = False  # whether it only moves values, which a library that tracks them does itself
     can_batch: ClassVar[bool] = False
 
     @property

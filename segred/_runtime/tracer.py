@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from segred._core.arrays import ALIGNMENT, ANY_GPU, NO_GPU, Array, Shape, Storage
 from segred._core.device import Device
 from segred._core.dtypes import DType, is_integral
-from segred._core.layout import copy
+from segred._core.layout import copy, reshaped
 from segred._core.settings import is_deterministic_by_default
 from segred._core.tracing import Symbol, Trace, Untraceable, is_same
 from segred._runtime.adapters import Adapter, Operand, Spec, adapter_of
@@ -174,6 +175,11 @@ class Tracer(Adapter):
     def may_keep(self, raw: Placeholder) -> NoReturn:
         raise Untraceable("a plan cannot keep an array")
 
+    def require_sparse_gradients(self, raw: Placeholder, name: str) -> None:
+        raw.home.adapter.require_sparse_gradients(raw.home.symbol.value, name)
+        if self._tracker:
+            raise Untraceable("only the library can record a sparse gradient")
+
     def place_of(self, raw: Placeholder) -> Hashable:
         return raw.home.adapter.place_of(raw.home.symbol.value)
 
@@ -189,10 +195,16 @@ class Tracer(Adapter):
         return bool(self.trace.lookup(raw.home.adapter.current_setting, kind))
 
     def reshape(self, raw: Placeholder, shape: Shape) -> Placeholder:
-        return self._viewed(raw, raw.home.adapter.reshape, Array.reshape, shape)
+        return self._viewed(raw, raw.home.adapter.reshape, functools.partial(self._reshaped, raw), shape)
+
+    def _reshaped(self, raw: Placeholder, array: Array, shape: Shape) -> Array:
+        return array.try_reshape(shape) or reshaped(self.device_for([("the array", raw)]), array, shape)
 
     def transpose(self, raw: Placeholder) -> Placeholder:
-        return self._viewed(raw, raw.home.adapter.transpose, Array.transpose)
+        return self._viewed(raw, raw.home.adapter.transpose, Array.matrix_transpose)
+
+    def without_repeats(self, raw: Placeholder) -> Placeholder:
+        return self._viewed(raw, raw.home.adapter.without_repeats, Array.without_repeats)
 
     def _viewed(
         self, raw: Placeholder, by_library: Callable[..., Any], by_device: Callable[..., Array], *shape: Shape
@@ -215,7 +227,7 @@ class Tracer(Adapter):
 
     def _apply_tracked(self, tracker: Adapter, call: Primitive) -> Sequence[Placeholder]:
         form, sizes, arrays = flatten(call)
-        if not call.operands or any(each.raw.home.adapter is not tracker for each in arrays):
+        if call.is_structural or call.is_move or any(each.raw.home.adapter is not tracker for each in arrays):
             raise Untraceable("the library has its own way with this call")
         symbols, alone = [each.raw.symbol for each in arrays], Tracer(self.trace, is_public=False)
         result = alone.finish(

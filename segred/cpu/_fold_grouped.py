@@ -94,9 +94,9 @@ def _run_folder(variant: Variant, position: DType, permuted: bool, is_cached: bo
 
         def add(i: Vec, total: Vec) -> list[Vec]:
             if prefetches:
-                byte = wanted_later(i) * fold.data.itemsize
+                memory, at = ops.locate(terms, wanted_later(i))
                 for offset in (*range(0, block_bytes, CACHE_LINE), *[block_bytes - 1] * (vector_width > 1)):
-                    prefetch.rule(target, terms.data, byte + offset)
+                    prefetch.rule(target, memory, at * fold.data.itemsize + offset)
             # Out of order, a term's index and its weight miss the cache as its row does.
             for entries, size in lists_of(terms) if permuted else ():
                 prefetch.rule(target, entries, item_at(i + lead * 3) * size)

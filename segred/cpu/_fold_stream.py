@@ -117,7 +117,7 @@ def _stream_kernel(variant: Variant, lines: int, rest: int, id_type: DType, posi
 
     def add_row(terms: Terms, item: int, totals: Pointer, source: int, at: int, next_item: int, next_at: int) -> None:
         """Store at one cell a row plus another cell. Ask for a later row and its cell, line by line."""
-        whole, next_row = lines * vector_width if lines else terms.width - rest, next_item * terms.row_stride
+        whole, next_row = lines * vector_width if lines else terms.width - rest, ops.element(terms, 0, next_item, 0)
         for column in range(0, whole, vector_width):
             prefetch(terms.data, (next_row + column) * item_bytes)
             prefetch(totals, (next_at + column) * total_bytes)
@@ -181,7 +181,7 @@ def _stream_kernel(variant: Variant, lines: int, rest: int, id_type: DType, posi
             for i in range(queue_ends[owner - 1] if task else 0, stop):
                 ahead = i + _ROWS_AHEAD if i + _ROWS_AHEAD < stop else i
                 next_item, cell = int64(queue[2 * ahead]), int64(queue[2 * i + 1])
-                prefetch(terms.data, (next_item * terms.row_stride + width - 1) * item_bytes)
+                prefetch(terms.data, ops.element(terms, 0, next_item, width - 1) * item_bytes)
                 at = cell * width + _if_negative(cell - bound, 0, gap)
                 add_row(terms, int64(queue[2 * i]), totals, at, at, next_item, queue[2 * ahead + 1] * width)
 

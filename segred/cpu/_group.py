@@ -1,4 +1,4 @@
-"""Groups ids on the CPU: by boundaries if they are sorted, else by a stable counting sort, or by a hash table."""
+"""Groups ids on the CPU: by boundaries if they are sorted, else by a stable counting sort."""
 
 import functools
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from segred._core.device import Check, Device, Step
 from segred._core.dtypes import INT64, DType, position_type
 from segred._core.records import Grouping, Ids, Pointer, grouping_rules, kernel_rule
 from segred._core.tracing import maximum, minimum
-from segred.cpu import _check, _launch
+from segred.cpu import _check, _launch, _unique
 from segred.cpu._intrinsics import CPU, clamp, in_batches, prefetch, share
 from segred.cpu._jit import kernel
 
@@ -26,6 +26,7 @@ _PADDING = 16  # keeps the chunks' counters on different cache lines
 _BLOCK = 2048
 
 id_stats, check_ids = _check.id_stats, _check.check_ids
+numbered, unique = _unique.numbered, _unique.unique
 
 
 def by_id(device: Device, ids: Ids) -> Grouping:
@@ -206,67 +207,3 @@ def _counting_sort_kernel(id_type: DType, position: DType) -> Function:
         return faulty
 
     return counting_sort
-
-
-_IDS_AHEAD = 16
-_IDS_PER_TASK = 1 << 22  # more would keep Ctrl-C waiting
-
-
-def unique(device: Device, ids: Ids) -> tuple[Array, Ids]:
-    """Return the distinct ids in range, ascending, and each id's rank among them or -1. Only those are sorted."""
-    position, bits = position_type(ids.count), (3 * ids.count // 2 + 1).bit_length()
-    table, seen = device.zeros((1 << bits,), position), device.empty((ids.count + 1,), ids.values.dtype)
-    numbers, tally = device.empty((ids.count,), position), device.zeros((1,), INT64)
-    compiled, tasks = _number_kernel(ids.values.dtype, position), ids.count // _IDS_PER_TASK + 1
-    _launch.run(
-        device, compiled, tasks, 1, ids, bits, table, seen, numbers, tally, check=device.claim(kernel_rule(ids))
-    )
-    distinct = device.read(_launch.numpy(device, np.ndarray.item, tally))
-    present, ranks = device.empty((distinct,), seen.dtype), device.empty((ids.count,), position)
-    _launch.numpy(device, _rank, present, ranks, seen, numbers)
-    return present, Ids(ranks, ids.count, distinct, may_drop=True, ascending=False)
-
-
-def _rank(present: NDArray[Any], ranks: NDArray[Any], seen: NDArray[Any], numbers: NDArray[Any]) -> None:
-    seen, rank_of = seen[1 : len(present) + 1], np.full(len(present) + 1, -1, ranks.dtype)
-    order = np.argsort(seen)
-    rank_of[1:][order] = np.arange(len(present), dtype=ranks.dtype)
-    present[...] = seen[order]
-    rank_of.take(numbers, out=ranks, mode="clip")
-
-
-@CPU.function
-def _home(key: int, bits: int) -> int:
-    """Mix twice, so that ids in any arithmetic progression spread evenly."""
-    mixed = uint64(key) * uint64(0x9E3779B97F4A7C15)
-    return int64((mixed ^ (mixed >> uint64(32))) * uint64(0xD6E8FEB86659FD93) >> uint64(64 - bits))
-
-
-@functools.cache
-def _number_kernel(id_type: DType, position: DType) -> Function:
-    slot_bytes = position.itemsize
-
-    @kernel(values=id_type, table=position, seen=id_type, numbers=position, tally=INT64)
-    def number_ids(
-        task: int, tasks: int, ids: Ids, bits: int, table: Pointer, seen: Pointer, numbers: Pointer, tally: Pointer
-    ) -> int:
-        """Number ids from 1 as they first appear, and dropped ones 0. The tasks must run one after another."""
-        distinct, faulty = tally[0], False
-        for i in range(share(ids.count, task, tasks), share(ids.count, task + 1, tasks)):
-            if i + _IDS_AHEAD < ids.count:
-                prefetch(table, _home(ids.values[i + _IDS_AHEAD], bits) * slot_bytes)
-            key, number = ids.values[i], 0
-            if 0 <= key < ids.bound:
-                slot = _home(key, bits)
-                while table[slot] and seen[table[slot]] != key:
-                    slot = (slot + 1) & ((1 << bits) - 1)
-                if not table[slot]:
-                    distinct += 1
-                    table[slot], seen[distinct] = distinct, key
-                number = table[slot]
-            faulty |= key >= ids.bound
-            numbers[i] = number
-        tally[0] = distinct
-        return faulty
-
-    return number_ids

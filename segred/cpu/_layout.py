@@ -21,7 +21,7 @@ def handled(dtype: DType) -> DType:
 
 def swapped(terms: Terms) -> Terms | None:
     """Return the terms with their outer axis and their columns changing places, if that reads them as they lie."""
-    if terms.data.given_strides is None or not terms.data.is_readable() or terms.weight_groups != 1:
+    if terms.data.given_strides is None or not terms.data.is_readable() or terms.weight_groups != 1 or terms.head:
         return None
     # Rows that are selected repay a copy.
     is_column_major = not terms.is_indirect and terms.outer == 1 and terms.width > 1 and terms.row_stride == 1
@@ -38,6 +38,8 @@ def readable(device: Device, terms: Terms, dtype: DType | None = None) -> Terms:
     data, indices, dtype = terms.data, terms.indices, handled(terms.data.dtype) if dtype is None else dtype
     if terms.weights is not None:
         terms = terms._replace(weights=contiguous(device, terms.weights, handled(terms.weights.dtype)))
+    if terms.head is not None:
+        terms = terms._replace(head=contiguous(device, terms.head, dtype))
     if data.dtype == dtype and data.has_readable_rows():
         return terms
     if indices is not None:

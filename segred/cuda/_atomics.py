@@ -39,11 +39,11 @@ def raise_to(target: Target, cells: Memory, at: Vec, value: Vec) -> None:
 
 
 @GPU.bind(types.int32)
-def claim_slot(target: Target, tags: Memory, at: Vec, tag: Vec) -> ir.Value:
-    """Give an int32 that is -1 this tag, and return the tag that it then has."""
+def claim_slot(target: Target, tags: Memory, at: Vec, vacant: Vec, tag: Vec) -> ir.Value:
+    """Give an int32 that is vacant this tag, and return the tag that it then has."""
     builder, wanted = target.builder, tag.astype(INT32).first
     cell = builder.bitcast(tags.address(at, INT32), I32.as_pointer())
-    swap = builder.cmpxchg(cell, I32(-1), wanted, "monotonic", "monotonic")
+    swap = builder.cmpxchg(cell, vacant.astype(INT32).first, wanted, "monotonic", "monotonic")
     return builder.select(builder.extract_value(swap, 1), wanted, builder.extract_value(swap, 0))
 
 

@@ -48,7 +48,7 @@ def reduce(device: Launcher, fold: Fold, terms: Terms, by: Ids | Grouping, epilo
 
 
 def _is_scalars(terms: Terms) -> bool:
-    plain = not terms.is_indirect and terms.weights is None
+    plain = not terms.is_indirect and terms.weights is None and terms.head is None
     return plain and (terms.width, terms.outer, terms.row_stride) == (1, 1, 1) and terms.data.dtype.itemsize <= 8
 
 

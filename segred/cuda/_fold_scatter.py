@@ -96,7 +96,7 @@ def scatter_kernel(variant: Variant, id_type: DType, vectorised: bool) -> Kernel
                     term, at = atomic.of_size(batch[k], scatter.only_tiny), base + keys[k] * terms.width
                     number = at // vector_width
                     slot = (number << scatter.copy_bits | cuda.threadIdx.x & (copies - 1)) & (slots - 1)
-                    if claim_slot(tags, slot, number >> slot_bits) == number >> slot_bits:
+                    if claim_slot(tags, slot, -1, number >> slot_bits) == number >> slot_bits:
                         atomic.combine_into_shared(cached, slot * vector_width, term)
                         if counting:
                             add_to_count(counts, slot, 1)

@@ -45,6 +45,8 @@ def _full_vector(fold: Fold) -> int:
 def widest_vector(fold: Fold, terms: Terms) -> int:
     """Return how many columns a thread can move with one aligned access."""
     most = terms.data.aligned_width(_full_vector(fold))
+    if terms.head is not None:
+        most = terms.head.aligned_width(most)
     if weighting_of(terms) == PER_ELEMENT:
         most = terms.weights.aligned_width(most)
     return common_power_of_two(most, stretch_of(terms), terms.row_stride, terms.outer_stride * (terms.outer > 1))
@@ -110,6 +112,7 @@ def wide_kernel(variant: Variant, position: DType, permuted: bool) -> Kernel:
     ops, tree, vector_width = fold_arithmetic(GPU, variant), partial_merger(variant), variant.vector_width
     indirect, may_miss, pieces = permuted or variant.is_indirect, variant.indices is not None, variant.pieces
     row_weights, own_weights = variant.weighting == PER_ROW, variant.weighting not in (UNWEIGHTED, PER_ROW)
+    has_head = variant.has_head
     item_type, row_type = from_dtype(position), from_dtype(INT64 if variant.indices == INT64 else position)
     declare_rows, declare_weights = registers(ops.stored, IN_FLIGHT), registers(ops.weight, IN_FLIGHT)
     shuffle_weight, declare_numbers = shuffler(ops.weight), registers(row_type, IN_FLIGHT)
@@ -168,7 +171,12 @@ def wide_kernel(variant: Variant, position: DType, permuted: bool) -> Kernel:
                     else:
                         numbers[k] = max(min(batch + k, stop - 1), 0)
                 for k in range(IN_FLIGHT):
-                    rows[k] = ops.read_vector(terms, base + numbers[k] * terms.row_stride)
+                    at = (
+                        ops.element(terms, outer_index, numbers[k], column)
+                        if has_head
+                        else base + numbers[k] * terms.row_stride
+                    )
+                    rows[k] = ops.read_vector(terms, at)
                 for k in range(IN_FLIGHT):
                     if own_weights:
                         weights[k] = ops.read_weight(terms, outer_index, from_lane(item_type(item), leader + k), group)

@@ -4,15 +4,16 @@ import functools
 
 from numba import from_dtype, uint32
 
+from segred._codegen.hashing import hash_slot
 from segred._core.arrays import Array
 from segred._core.device import Check
-from segred._core.dtypes import INT64, UINT8, DType, position_type
+from segred._core.dtypes import INT32, INT64, UINT8, DType, position_type
 from segred._core.records import Grouping, Ids, Pointer, grouping_rules
 from segred._core.tracing import minimum
 from segred.cuda import _check, _deferred, _sort
-from segred.cuda._atomics import add_to
+from segred.cuda._atomics import add_to, claim_slot
 from segred.cuda._check import FROM_FAULT, STATS_WORDS, breaks_rule, launch_id_stats
-from segred.cuda._intrinsics import WARP, WHOLE_WARP, registers, report_fault
+from segred.cuda._intrinsics import GPU, WARP, WHOLE_WARP, registers, report_fault
 from segred.cuda._jit import Kernel, kernel
 from segred.cuda._launch import Launcher
 from segred.cuda._numba import cuda
@@ -21,6 +22,7 @@ from segred.cuda._tuning import tuning
 
 _MOST_SEARCH_BLOCKS = 4096
 _MOST_WARPS, _LEAST_STRETCH = 8192, 8 * WARP
+_MOST_HASHED = 2**31 - 1
 
 
 id_stats = _check.id_stats
@@ -198,6 +200,38 @@ def changes_kernel(key_type: DType, position: DType) -> Kernel:
             add_to(total, 0, found)
 
     return find_changes
+
+
+def numbered(device: Launcher, ids: Ids) -> tuple[Array, Array]:
+    """Return some ids, among them each one in range once; and each id's position there, or -1. It does not wait.
+
+    An id's position is that of whichever of its terms first claims a slot of a hash table, which changes no result.
+    """
+    if ids.count >= _MOST_HASHED:
+        present, grouping = unique(device, ids)
+        return present, offsets_to_ids(device, grouping, ids.count)
+    bits, numbers = (2 * ids.count).bit_length(), device.empty((ids.count,), INT32)
+    table = device.zeros((1 << bits,), INT32)
+    device.cover(number_kernel(ids.values.dtype), ids.count, ids, bits, table, numbers)
+    return ids.values, numbers
+
+
+@functools.cache
+def number_kernel(id_type: DType) -> Kernel:
+    home = GPU.function(hash_slot)
+
+    @kernel(tuning.group_threads, values=id_type, table=INT32, numbers=INT32)
+    def number_ids(ids: Ids, bits: int, table: Pointer, numbers: Pointer) -> None:
+        at = cuda.grid(1)
+        if at < ids.count:
+            key, number = ids.values[at], -1
+            slot = home(key, bits)
+            while 0 <= key < ids.bound and (number < 0 or ids.values[number] != key):
+                number = claim_slot(table, slot, 0, at + 1) - 1
+                slot = (slot + 1) & ((1 << bits) - 1)
+            numbers[at] = number
+
+    return number_ids
 
 
 def guarded(device: Launcher, grouping: Grouping, count: int) -> Grouping:

@@ -186,6 +186,29 @@ def fresh_loader(dtype: DType, vector_width: int) -> Function:
     return load_fresh
 
 
+def failed_assertion(message: str) -> Function:
+    """Return a step that does what a failed `assert` does in CUDA C++: it prints, and ends the context's work."""
+
+    @GPU.bind()
+    def fail(target: Target) -> None:
+        builder, text = target.builder, I8.as_pointer()
+
+        def constant(string: str) -> ir.Value:
+            value = cgutils.make_bytearray(string.encode() + b"\0")
+            variable = cgutils.add_global_variable(
+                builder.module, value.type, builder.module.get_unique_name("text"), GLOBAL
+            )
+            variable.linkage, variable.global_constant, variable.initializer = "internal", True, value
+            return builder.addrspacecast(builder.bitcast(variable, I8.as_pointer(GLOBAL)), text)
+
+        signature = ir.FunctionType(ir.VoidType(), [text, text, I32, text, I64])
+        function, place = cgutils.get_or_insert_function(builder.module, signature, "__assertfail"), constant("segred")
+        builder.call(function, [constant(message), place, I32(0), place, I64(1)])
+
+    bound: Function = fail
+    return bound
+
+
 @GPU.bind()
 def report_fault(target: Target, flag: Memory) -> None:
     """Set the flag of a check, unless there is none."""

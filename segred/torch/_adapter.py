@@ -13,7 +13,7 @@ from segred._core.device import Device
 from segred._core.dtypes import DType, is_bfloat16, native, unsigned
 from segred._core.tracing import Symbol
 from segred._ops.stack import Stack, Unstack
-from segred._runtime.adapters import ADAPTERS, Adapter, Operand
+from segred._runtime.adapters import ADAPTERS, Adapter, Operand, first_of_repeats
 from segred._runtime.dispatch import as_direct, copy_beside, values_of
 from segred._runtime.ids import with_known_bound
 from segred._runtime.plans import run_direct
@@ -90,6 +90,16 @@ class _Torch(Adapter):
             return [each.clone(memory_format=torch.contiguous_format) for each in tensors[0].unbind(call.axis)]
         with _lasting() if call.is_structural else contextlib.nullcontext():
             return (run_eagerly if all(map(is_direct, tensors)) else Transformable.apply)(form, sizes, *tensors)
+
+    def without_repeats(self, raw: torch.Tensor) -> torch.Tensor:
+        return first_of_repeats(raw, raw.stride())
+
+    def require_sparse_gradients(self, raw: torch.Tensor, name: str) -> None:
+        if not (is_direct(raw) or self.is_concrete(raw)):
+            raise TypeError(f"{name} is traced, and sparse_grad=True works only in eager autograd")
+
+    def rows_with_sparse_gradient(self, table: torch.Tensor, rows: Operand) -> torch.Tensor:
+        return _sparse.SparseRows.apply(table, self.placed_like(rows, table))
 
     def reshape_result(self, raw: torch.Tensor, shape: Shape) -> torch.Tensor:
         return raw.resize_(shape)  # unlike a view, this may be changed in place

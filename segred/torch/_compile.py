@@ -24,7 +24,7 @@ def call_unread(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         kwargs = {**kwargs, "dtype": _name_of(kwargs["dtype"])}
     leaves: list[Any] = []
     keywords, values = (*kwargs,), [_packed(each, leaves) for each in (*args, *kwargs.values())]
-    if None in leaves:
+    if None in leaves or kwargs.get("sparse_grad"):
         return call_unwatched(name, args, kwargs)
     for i in _counts_among(name, len(args), keywords):
         # A count in a tensor or a NumPy integer is read here, where Dynamo can break the graph for it.
@@ -47,7 +47,7 @@ def _name_of(dtype: Any) -> str:
     return as_dtype(dtype).name
 
 
-@compiler.disable(reason="only segred.CSR and segred.COO can stand for a sparse matrix in a compiled graph")
+@compiler.disable(reason="a graph holds no sparse tensor: use segred.CSR or segred.COO, and no sparse_grad")
 def call_unwatched(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return run_public(ENTRIES[name], (*args, *kwargs.values()), tuple(kwargs))
 

@@ -53,5 +53,17 @@ def bare_apply(function: type) -> Callable[..., torch.Tensor]:
     return super(torch.autograd.Function, function).apply
 
 
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep Dynamo out of a function and all that it calls. `torch.compiler.disable` would slow every call."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
 def current_stream(gpu: int) -> int:
     return _C._cuda_getCurrentRawStream(gpu)

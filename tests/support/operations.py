@@ -11,6 +11,7 @@ import segred
 
 SORTED, UNSORTED, INDICES = np.int32([0, 0, 0, 2, 2, 3]), np.int32([2, 0, -1, 2, 0, 2]), np.int32([3, 0, 3, 1, 1, 3])
 ROWS, COLS, INDPTR = np.int32([2, 0, 2, 0, 2, 3]), np.int32([1, 0, 1, 2, 0, 2]), np.int32([0, 2, 2, 5, 6])
+PER_ELEMENT = np.stack([INDICES, COLS, SORTED], 1)
 # No sample lies near a pixel, where the slope jumps. The second box reaches outside.
 BOXES, IMAGES = np.float32([[0.1, 0.17, 0.83, 0.9], [0.9, -0.3, 0.2, 0.6]]), np.int32([1, 0])
 IMAGE, CROPS = (2, 3, 3, 3), (2, 2, 2, 3)
@@ -76,6 +77,10 @@ def _sparse_reduction(**options):
     return _reduction(SORTED, (6,), (4, 3), INDICES, **options)
 
 
+def _scatter(indices, reduce="sum", **options):
+    return Case(lambda f, put, base, x: f(base, put(indices), x, 0, reduce, **options), ((4, 3), (6, 3)))
+
+
 def _matmul(kind, adjoint_a, adjoint_b, columns=(3,)):
     def call(f, put, values, b):
         first, second = (COLS, INDPTR) if kind is segred.CSR else (ROWS, COLS)
@@ -90,6 +95,7 @@ _BY_UNSORTED = Case(lambda f, put, x: f(x, put(LARGE_UNSORTED)), (LARGE_ROWS,))
 _BY_INDICES = Case(
     lambda f, put, x, w: f(x, put(LARGE_INDICES), put(LARGE_SORTED), weights=w), (LARGE_ROWS, LARGE_SCALARS)
 )
+_BY_SELECTION = Case(lambda f, put, x: f(x, put(LARGE_INDICES), put(LARGE_SORTED)), (LARGE_ROWS,))
 _REAL, _FLOAT32 = (np.float64,), (np.float32,)
 
 # The order decides which cases the sampled tests run without --exhaustive.
@@ -126,6 +132,7 @@ OPERATIONS = [
             "COO, adjoint b": _matmul(segred.COO, False, True, (2,)),
             "CSR, adjoint a": _matmul(segred.CSR, True, False, ()),
             "CSR": _matmul(segred.CSR, False, False),
+            "CSR, a batch of adjoints": _matmul(segred.CSR, False, True, (2,))._replace(shapes=((6,), (2, 2, 3))),
         },
     ),
     Operation("unstack", Case(lambda f, put, x: f(x)[1], ((2, 8),))),
@@ -217,6 +224,25 @@ OPERATIONS = [
     Operation("unsorted_segment_argmax", _BY_UNSORTED, dtypes=()),
     Operation("unsorted_segment_var", _BY_UNSORTED),
     Operation("segment_var", _BY_SORTED, {"var": _reduction(SORTED)}),
+    Operation(
+        "scatter_reduce",
+        Case(lambda f, put, base, x: f(base, put(LARGE_UNSORTED), x), ((3, 8), LARGE_ROWS)),
+        {
+            "scatter sum": _scatter(INDICES),
+            "scatter mean of elements": _scatter(PER_ELEMENT, "mean"),
+            "scatter prod": _scatter(INDICES[:, None], "prod"),
+            "scatter prod without the base": _scatter(PER_ELEMENT, "prod", include_self=False),
+        },
+    ),
+    Operation(
+        "take_along_axis",
+        Case(lambda f, put, x: f(x, put(LARGE_UNSORTED[None])), ((8, 3),)),
+        {"take along an axis": Case(lambda f, put, x: f(x, put(PER_ELEMENT), 0), ((4, 3),))},
+    ),
+    Operation("sparse_segment_min", _BY_SELECTION, dtypes=_REAL),
+    Operation(
+        "sparse_segment_max", _BY_SELECTION, {"sparse max": _reduction(SORTED, None, (4, 3), INDICES)}, dtypes=_REAL
+    ),
 ]
 CASES = {label: case for operation in OPERATIONS for label, case in operation.small.items()}
 assert len(CASES) == sum(len(operation.small) for operation in OPERATIONS), "two cases share a label"

@@ -70,6 +70,20 @@ def reduce(operation, data, ids, num_segments, weights=None):
     return out.astype(data.dtype)
 
 
+def scatter_reduce(base, indices, values, axis=0, operation="sum", include_self=True):
+    """Scatter floats one element at a time. The indices have the rank of the values."""
+    indices, values = np.broadcast_arrays(indices, values)
+    places = list(np.indices(values.shape))
+    places[axis] = indices
+    ids, out = np.ravel_multi_index(places, base.shape).ravel(), base.flatten()
+    named = np.unique(ids)
+    own = named[: len(named) * include_self]
+    out[named] = reduce(operation, np.concatenate([out[own], values.ravel()]), np.concatenate([own, ids]), out.size)[
+        named
+    ]
+    return out.reshape(base.shape)
+
+
 def wild(rng, shape, dtype=np.float32):
     """Values of mixed magnitude, whose sum depends on the order of adding."""
     values = rng.standard_normal(shape) * 2.0 ** rng.integers(-8, 5, shape)

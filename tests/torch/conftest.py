@@ -18,3 +18,10 @@ def put(request):
 
     torch.compiler.reset()
     return put
+
+
+@pytest.fixture
+def deterministic_algorithms():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

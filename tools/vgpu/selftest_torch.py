@@ -137,6 +137,13 @@ def test_a_missing_wait_shows():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs --devices 2")
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_gradient_of_embedding_bag(sparse):
+    table = torch.ones(3, 2, device="cuda", requires_grad=True)
+    torch.nn.functional.embedding_bag(torch.tensor([[2, 2]]).cuda(), table, mode="sum", sparse=sparse).sum().backward()
+    assert (table.grad.is_sparse, table.grad.to_dense().tolist()) == (sparse, [[0, 0], [0, 0], [2, 2]])
+
+
 def test_a_second_device():
     x = torch.ones(2, 3, device="cuda:1", requires_grad=True)
     (x * 2).T.to("cuda:0").sum().backward()

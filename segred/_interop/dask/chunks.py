@@ -22,7 +22,7 @@ def without_empty_chunks(array: da.Array) -> da.Array:
 
 def keeps_rows(call: Reduce) -> bool:
     """Tell whether a segment's terms may travel unfolded. Even a mean of integers may take sums of floats."""
-    fold, epilogue, _ = call.reduction
+    fold, epilogue, *_ = call.reduction
     return bool(call.deterministic and (fold.exact or needs_order(fold) or epilogue.scaling != UNSCALED))
 
 

@@ -173,7 +173,7 @@ def nothing(shape: Shape, dtype: DType, checks: object) -> NDArray[Any]:
 
 def block(job: Job, start: int, shape: Shape, results: Table) -> NDArray[Any]:
     """Return the result's block that begins at segment `start`."""
-    fold, epilogue, _ = job.reduction
+    fold, epilogue, *_ = job.reduction
     if fold.combine in ("min", "max"):
         empty = np.array(epilogue.fill).astype(unsigned(fold.out)).view(fold.out)
     else:

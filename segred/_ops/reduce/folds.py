@@ -33,6 +33,7 @@ from segred._core.records import (
     rounding,
     summing,
     terms_of,
+    with_head,
 )
 from segred._runtime.arguments import fill_bits
 
@@ -50,6 +51,7 @@ class Reduction(NamedTuple):
     fold: Fold
     epilogue: Epilogue
     exact: bool
+    floors: bool = False  # whether a mean of integers is rounded down, and not towards zero
 
 
 @functools.cache
@@ -72,9 +74,9 @@ def float_type(dtype: DType) -> DType:
     return FLOAT32 if dtype.itemsize <= 2 and dtype != BOOL else FLOAT64
 
 
-def require_order(operation: str, dtype: DType) -> None:
+def require_order(operation: str, dtype: DType, name: str = "data") -> None:
     if dtype.kind == "c":
-        raise TypeError(f"data of dtype {dtype} has no {operation}, since complex numbers have no order")
+        raise TypeError(f"{name} of dtype {dtype} has no {operation}, since complex numbers have no order")
 
 
 def sum_type(dtype: DType) -> DType:
@@ -100,12 +102,12 @@ class Layout(NamedTuple):
     before: Shape
     along: Shape
     after: Shape
+    head: Array | None = None  # (outer, rows, width) terms that come before those, with ids of their own
 
 
 def _is_one_fold(reduction: Reduction, weighted: bool) -> bool:
     """The others are quotients of two folds: weighted means, and those of integers."""
-    fold, epilogue, _ = reduction
-    return epilogue.scaling == UNSCALED or not (weighted or is_integral(fold.accumulator))
+    return reduction.epilogue.scaling == UNSCALED or not (weighted or is_integral(reduction.fold.accumulator))
 
 
 def terms_for(device: Device, layout: Layout, accumulator: DType) -> Terms:
@@ -117,7 +119,7 @@ def terms_for(device: Device, layout: Layout, accumulator: DType) -> Terms:
         data = reshaped(device, data, (outer, count, width))
     else:
         data, indices = device.gather.as_table(device, data, len(layout.before), indices, outer, width)
-    return terms_of(data, indices, count, _weights(device, layout, accumulator))
+    return with_head(terms_of(data, indices, count, _weights(device, layout, accumulator)), layout.head)
 
 
 def reduce(device: Device, reduction: Reduction, layout: Layout, by: Ids | Grouping) -> Array:
@@ -131,9 +133,11 @@ def reduce(device: Device, reduction: Reduction, layout: Layout, by: Ids | Group
     for fold, kind, weight_type in addends(reduction, layout.weights is not None):
         factors = None if weight_type is None else weights(weight_type)
         if kind == DATA:
-            terms = terms_of(data.data, data.indices, count, factors)
+            terms = with_head(terms_of(data.data, data.indices, count, factors), layout.head)
         else:
-            terms = ones(device, count, INT64) if kind == ONES else terms_of(weights(fold.data), None, count, factors)
+            terms = (
+                ones(device, data.count, INT64) if kind == ONES else terms_of(weights(fold.data), None, count, factors)
+            )
         sums.append(device.fold.reduce(device, fold, terms, by, Epilogue()))
     return quotient(device, reduction, sums)
 
@@ -152,7 +156,7 @@ class Addend(NamedTuple):
 
 def addends(reduction: Reduction, weighted: bool) -> list[Addend]:
     """Return the totals; and for a mean or a sqrt_n the divisors, and for integers perhaps estimates."""
-    (fold, epilogue, exact), accumulator = reduction, reduction.fold.accumulator
+    (fold, epilogue, exact, _), accumulator = reduction, reduction.fold.accumulator
     if epilogue.scaling == UNSCALED:
         return [Addend(fold._replace(out=accumulator), DATA, accumulator if weighted else None)]
     sums = [Addend(summing(fold.data, accumulator, exact), DATA, accumulator if weighted else None)]
@@ -175,6 +179,7 @@ def quotient(device: Device, reduction: Reduction, sums: Sequence[Array]) -> Arr
         *(each.reshape(shape) for each in estimates),
     )
     rule = "sqrt_n" if reduction.epilogue.scaling == BY_ROOT else "mean"
+    rule = "floored mean" if reduction.floors and is_integral(totals.dtype) else rule
     return device.elementwise.apply(device, rule, operands, shape, reduction.fold.out)
 
 

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 from typing import Any
 
-from segred._core.arrays import Array
-from segred._core.device import Device
-from segred._core.dtypes import INT64, LARGEST_INT, DType, native, position_type
-from segred._core.layout import contiguous
-from segred._core.records import Grouping
+from segred._core.dtypes import INT64, LARGEST_INT, native, position_type
 from segred._core.settings import SEGMENTS
 from segred._ops.pointwise import copied, data_for
 from segred._ops.reduce.folds import sum_type
 from segred._ops.reduce.primitives import Gather, Reduce
-from segred._ops.segments import OffsetsToIds, Segments, grouping_specs, ids_of
-from segred._runtime.adapters import Spec, load_adapter
+from segred._ops.reduce.unique import for_sparse_grad, ranked
+from segred._ops.segments import OffsetsToIds, Segments, ids_of
+from segred._runtime.adapters import load_adapter
 from segred._runtime.arguments import Validate, as_axis, as_count, as_dtype, as_ids_axis, as_validate, require_rank
-from segred._runtime.dispatch import apply, apply_all, entry, placed_like, resolve_mode
-from segred._runtime.ids import AnyIds, GroupedIds, PlainIds, Rule, checked_ids
+from segred._runtime.dispatch import apply, entry, placed_like, resolve_mode
+from segred._runtime.ids import PlainIds, Rule
 from segred._runtime.operands import as_ids, as_operand, require_together
-from segred._runtime.primitive import Primitive
 
 
 @entry
 def gather(
-    params: Any, indices: Any, axis: int = 0, *, deterministic: bool | None = None, validate: Validate = True
+    params: Any,
+    indices: Any,
+    axis: int = 0,
+    *,
+    sparse_grad: bool = False,
+    deterministic: bool | None = None,
+    validate: Validate = True,
 ) -> Any:
     """Return ``numpy.take(params, indices, axis)``, on the device of `params`.
 
@@ -33,6 +35,8 @@ def gather(
         indices: Integers of any shape. A negative one, or one too large, is an `IndexError`. A `Segments` of at most
             ``params.shape[axis]`` segments stands for its ids, and a row that it drops comes out as zeros.
         axis: The axis of `params` that the axes of `indices` replace.
+        sparse_grad: If true, the gradient of `params` is a coalesced sparse tensor, with the bits of the dense one and
+            a cost that does not grow with `params`. This needs a PyTorch tensor, and axis 0.
         deterministic: The setting of the gradient, which is an unsorted segment sum.
         validate: If false, the indices go unchecked, and one out of range gives zeros.
 
@@ -51,6 +55,7 @@ def gather(
         raise ValueError(f"indices is a Segments of {rows.bound}, but params has {length} along axis {axis}")
     if rows.known_bound < length:  # the gradient needs more segments than it has
         rows, setting = PlainIds(apply(OffsetsToIds(rows)), length, Rule("indices")), True
+    params, rows = for_sparse_grad(sparse_grad, params, "params", rows, axis)
     return apply(Gather(params, None, rows, axis, native(params.dtype), deterministic=setting)).raw
 
 
@@ -129,47 +134,8 @@ def unique_segment_sum(
     require_together({"data": data, "segment_ids": by.given})
     setting = resolve_mode(deterministic, [data], SEGMENTS, exact)
     out = sum_type(data.dtype) if dtype is None else as_dtype(dtype)
-    data, by, is_grouped = data_for(data, "data", out), by.with_bound(LARGEST_INT), bool(by.given.is_on_gpu())
-    id_dtype = position_type(by.known_bound) if by.values is None else native(by.values.dtype)
-    present, first, *order = apply_all(Unique(by, is_grouped, id_dtype))
-    rule = Rule("segment_ids")
-    ranks = GroupedIds(by.shape, first, rule, order[0]) if is_grouped else PlainIds(first, present.shape[0], rule)
+    data, by = data_for(data, "data", out), by.with_bound(LARGEST_INT)
+    present, ranks = ranked(by, position_type(by.known_bound) if by.values is None else native(by.values.dtype))
     if present.place() != data.place():  # a copy is a result of the data's library, in a type that it holds
         present = copied(placed_like(present, data))
     return present.raw, apply(Reduce("sum", data, out, by=ranks, axis=0, deterministic=setting if exact else True)).raw
-
-
-class Unique(Primitive, stored_as="unique"):
-    """Return the ids that are present, and then either each term's rank among them or the offsets and the order."""
-
-    by: AnyIds
-    grouped: bool  # which a GPU's way of finding them gives
-    dtype: DType
-    present: int | None = None  # how many there are
-
-    sizes, is_structural = ("present",), True
-
-    def waits(self) -> bool:
-        return True
-
-    def has_open_shape(self) -> bool:
-        return self.present is None
-
-    def with_bound(self, bound: int) -> Unique:
-        return self.replace(present=bound)
-
-    def specs(self) -> list[Spec]:
-        if self.present is None:
-            raise ValueError(
-                f"{self.by.rule.argument} cannot be traced here, since the result's shape depends on its values"
-            )
-        ranks = [Spec(self.by.shape, position_type(self.by.size))]
-        return [
-            Spec((self.present,), self.dtype),
-            *(grouping_specs(self.by.size, self.present) if self.grouped else ranks),
-        ]
-
-    def plan(self, device: Device) -> list[Array]:
-        present, by = device.group.unique(device, checked_ids(device, self.by)[0].flat())
-        parts = (by.offsets, by.order) if isinstance(by, Grouping) else (by.values.reshape(self.by.shape),)
-        return [contiguous(device, present, self.dtype), *parts]

@@ -21,7 +21,7 @@ from segred._runtime.adapters import Operand, Spec, array_of
 from segred._runtime.autodiff import pullback
 from segred._runtime.dispatch import apply
 from segred._runtime.ids import AnyIds, DeviceIds, GroupedIds, Segmented, checked_ids, count_of_segments
-from segred._runtime.primitive import Chain, Primitive
+from segred._runtime.primitive import Chain, LinearStep, Primitive
 
 
 class Reduce(Segmented, stored_as="reduce"):
@@ -118,10 +118,17 @@ class Reduce(Segmented, stored_as="reduce"):
             return total.replace(weights=factors, dtype=self.dtype).as_step("data")
         if self.operation in ("min", "max"):
             # The terms that equal the result share it equally.
+            selection: list[LinearStep] = []
+            if self.rows is not None:
+                selected = Gather(
+                    data, None, self.rows, self.axis, native(data.dtype), deterministic=self.deterministic
+                )
+                selection, data = selected.as_step("data"), apply(selected)
+                total = total.replace(data=data, rows=None)
             is_result = mapped("equal", data, self._per_term(result), BOOL)
             ties = apply(total.replace(data=is_result, dtype=position_type(self.by.size)))
             winners = Map("keep", Spec.of(data), is_result, data.shape, native(data.dtype))
-            return then([(winners, "x"), *total.as_step("data")], "divide", ties, self.dtype)
+            return then([*selection, (winners, "x"), *total.as_step("data")], "divide", ties, self.dtype)
 
         weights, divisor = self._divisor(total)
         if operand == "weights":

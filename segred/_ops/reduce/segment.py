@@ -1,4 +1,4 @@
-"""The reductions over unsorted ids, sorted ids, and selected rows of a table."""
+"""The reductions over unsorted and sorted ids."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from segred._core.settings import SEGMENTS
 from segred._ops.pointwise import data_for, weights_for
 from segred._ops.reduce.folds import default_result
 from segred._ops.reduce.primitives import Reduce
+from segred._ops.reduce.unique import for_sparse_grad
 from segred._ops.segments import ids_of
 from segred._runtime.arguments import (
     Validate,
@@ -49,6 +50,7 @@ def unsorted_segment_sum(
         num_segments: By default the largest id + 1.
         axis: The axis of `data` at which the ids' axes begin.
         weights: Factors for the rows. They have the ids' shape, or with another rank the beginning of `data`'s.
+            Axes of length 1 may follow.
         dtype: The type that the terms are converted to, and that of the result. By default it is that of `data`, but
             int64 for bools and for integers other than uint64.
         exact: If true, a sum is the true sum of its terms, rounded once, in whatever order they come.
@@ -64,7 +66,7 @@ def unsorted_segment_sum(
     >>> segred.unsorted_segment_sum(np.array([1.0, 2.0, 4.0]), np.array([2, 0, 2]), 3)
     array([2., 0., 5.])
     """
-    return _reduce(
+    return reduce_segments(
         UNSORTED, "sum", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact, dtype
     )
 
@@ -87,7 +89,9 @@ def unsorted_segment_prod(
     >>> segred.unsorted_segment_prod([3.0, 2.0, 4.0], [2, 0, 2])
     array([ 2.,  1., 12.])
     """
-    return _reduce(UNSORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis, dtype=dtype)
+    return reduce_segments(
+        UNSORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis, dtype=dtype
+    )
 
 
 @entry
@@ -109,7 +113,7 @@ def unsorted_segment_min(
     >>> segred.unsorted_segment_min([3.0, 2.0, 4.0], [2, 0, 2], fill_value=np.inf)
     array([ 2., inf,  3.])
     """
-    return _reduce(
+    return reduce_segments(
         UNSORTED, "min", data, segment_ids, num_segments, deterministic, validate, axis, fill_value=fill_value
     )
 
@@ -133,7 +137,7 @@ def unsorted_segment_max(
     >>> segred.unsorted_segment_max(np.array([3, 2, 4], np.int8), [2, 0, 2])
     array([   2, -128,    4], dtype=int8)
     """
-    return _reduce(
+    return reduce_segments(
         UNSORTED, "max", data, segment_ids, num_segments, deterministic, validate, axis, fill_value=fill_value
     )
 
@@ -160,7 +164,7 @@ def unsorted_segment_mean(
     >>> segred.unsorted_segment_mean([1, 2, 4], [2, 0, 2])
     array([2. , 0. , 2.5])
     """
-    return _reduce(
+    return reduce_segments(
         UNSORTED, "mean", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact, dtype
     )
 
@@ -185,7 +189,9 @@ def unsorted_segment_sqrt_n(
     >>> segred.unsorted_segment_sqrt_n([1.0, 1.0, 7.0, 1.0, 1.0], [1, 1, 0, 1, 1])
     array([7., 2.])
     """
-    return _reduce(UNSORTED, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact)
+    return reduce_segments(
+        UNSORTED, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact
+    )
 
 
 @entry
@@ -212,7 +218,9 @@ def segment_sum(
            [0, 0],
            [5, 6]])
     """
-    return _reduce(SORTED, "sum", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact, dtype)
+    return reduce_segments(
+        SORTED, "sum", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact, dtype
+    )
 
 
 @entry
@@ -233,7 +241,7 @@ def segment_prod(
     >>> segred.segment_prod([3.0, 2.0, 4.0], [0, 0, 2])
     array([6., 1., 4.])
     """
-    return _reduce(SORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis, dtype=dtype)
+    return reduce_segments(SORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis, dtype=dtype)
 
 
 @entry
@@ -255,7 +263,9 @@ def segment_min(
     >>> segred.segment_min([3.0, 2.0, 4.0], [0, 0, 2])
     array([2., 0., 4.])
     """
-    return _reduce(SORTED, "min", data, segment_ids, num_segments, deterministic, validate, axis, fill_value=fill_value)
+    return reduce_segments(
+        SORTED, "min", data, segment_ids, num_segments, deterministic, validate, axis, fill_value=fill_value
+    )
 
 
 @entry
@@ -277,7 +287,9 @@ def segment_max(
     >>> segred.segment_max([3.0, 2.0, 4.0], [0, 0, 2], fill_value=-np.inf)
     array([  3., -inf,   4.])
     """
-    return _reduce(SORTED, "max", data, segment_ids, num_segments, deterministic, validate, axis, fill_value=fill_value)
+    return reduce_segments(
+        SORTED, "max", data, segment_ids, num_segments, deterministic, validate, axis, fill_value=fill_value
+    )
 
 
 @entry
@@ -302,7 +314,7 @@ def segment_mean(
     >>> segred.segment_mean([1.0, 4.0, 8.0], [0, 0, 1], weights=[2.0, 1.0, 5.0])
     array([2., 8.])
     """
-    return _reduce(
+    return reduce_segments(
         SORTED, "mean", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact, dtype
     )
 
@@ -327,108 +339,12 @@ def segment_sqrt_n(
     >>> segred.segment_sqrt_n([1.0, 1.0, 1.0, 1.0, 7.0], [0, 0, 0, 0, 1])
     array([2., 7.])
     """
-    return _reduce(SORTED, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact)
-
-
-@entry
-def sparse_segment_sum(
-    data: Any,
-    indices: Any,
-    segment_ids: Any,
-    num_segments: int | None = None,
-    *,
-    weights: Any = None,
-    dtype: Any = None,
-    exact: bool = False,
-    deterministic: bool | None = None,
-    validate: Validate = True,
-) -> Any:
-    """Return ``segment_sum(data[indices], segment_ids)``, without building ``data[indices]``.
-
-    `indices` is as long as `segment_ids`, and may repeat. One outside ``[0, len(data))`` is an `IndexError`, or with
-    ``validate=False`` selects a row of zeros. The shape of `weights` is the beginning of that of ``data[indices]``.
-    The result has shape ``(num_segments, *data.shape[1:])``.
-
-    >>> segred.sparse_segment_sum([1.0, 2.0, 4.0], [2, 0, 2], [0, 0, 1])
-    array([5., 4.])
-    """
-    return _reduce(
-        SPARSE,
-        "sum",
-        data,
-        segment_ids,
-        num_segments,
-        deterministic,
-        validate,
-        0,
-        weights,
-        exact,
-        dtype,
-        indices=indices,
+    return reduce_segments(
+        SORTED, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact
     )
 
 
-@entry
-def sparse_segment_mean(
-    data: Any,
-    indices: Any,
-    segment_ids: Any,
-    num_segments: int | None = None,
-    *,
-    weights: Any = None,
-    dtype: Any = None,
-    exact: bool = False,
-    deterministic: bool | None = None,
-    validate: Validate = True,
-) -> Any:
-    """Return ``segment_mean(data[indices], segment_ids)``, without building ``data[indices]``.
-
-    Arguments, errors and the result's shape are as in `sparse_segment_sum`.
-
-    >>> segred.sparse_segment_mean([1.0, 2.0, 4.0], [2, 0, 2], [0, 0, 1])
-    array([2.5, 4. ])
-    """
-    return _reduce(
-        SPARSE,
-        "mean",
-        data,
-        segment_ids,
-        num_segments,
-        deterministic,
-        validate,
-        0,
-        weights,
-        exact,
-        dtype,
-        indices=indices,
-    )
-
-
-@entry
-def sparse_segment_sqrt_n(
-    data: Any,
-    indices: Any,
-    segment_ids: Any,
-    num_segments: int | None = None,
-    *,
-    weights: Any = None,
-    exact: bool = False,
-    deterministic: bool | None = None,
-    validate: Validate = True,
-) -> Any:
-    """Return ``segment_sqrt_n(data[indices], segment_ids)``, without building ``data[indices]``.
-
-    Arguments, errors and the result's shape are as in `sparse_segment_sum`.
-
-    >>> segred.sparse_segment_sqrt_n([1.0, 2.0], [0, 1], [0, 0], weights=[3.0, 4.0])
-    array([2.2])
-    """
-    return _reduce(
-        SPARSE, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, 0, weights, exact, indices=indices
-    )
-
-
-def _reduce(
+def reduce_segments(
     prefix: str,
     operation: str,
     data: Any,
@@ -443,13 +359,15 @@ def _reduce(
     *,
     fill_value: Any = None,
     indices: Any = None,
+    sparse_grad: bool = False,
 ) -> Any:
     validate, lazy = as_validate(validate), prefix != SPARSE
     data = as_operand(data, "data", lazy=lazy)
     out, fill = default_result(operation, native(data.dtype), prefix != UNSORTED)
     out = out if dtype is None else as_dtype(dtype)
     fill = fill if fill_value is None else fill_bits(fill_value, out, "fill_value")
-    by, rows = as_segment_ids(prefix, operation, segment_ids, num_segments, validate, lazy), None
+    by = as_segment_ids(prefix, operation, segment_ids, num_segments, validate, lazy)
+    rows: AnyIds | None = None
     if prefix == SPARSE:
         indices, terms_shape = as_indices(indices, data.shape, by.shape), by.shape + data.shape[1:]
         rows = PlainIds(indices, data.shape[0], Rule("indices", prefix + operation, validate))
@@ -463,6 +381,8 @@ def _reduce(
     operands = {"data": data, "weights": weights, "segment_ids": by.given, "indices": indices}
     require_together(operands)
     setting = resolve_mode(deterministic, list(operands.values()), SEGMENTS, exact)
+    if rows is not None:
+        data, rows = for_sparse_grad(sparse_grad, data, "data", rows)
     if dtype is not None:
         weights = None if weights is None else weights_for(weights, "weights", out)
         data = data_for(data, "data", out, is_mean=operation == "mean")

@@ -34,9 +34,9 @@ def sparse_dense_matmul(
     Args:
         a: A `CSR`, a `COO`, or a sparse matrix of SciPy, CuPy or PyTorch. Those are checked, and sorted if need
             be, at every call. Its values are converted to the type that the result is summed in.
-        b: A matrix or a vector. The work runs where it lives.
+        b: A vector, a matrix, or a batch of matrices of shape (..., k, n). The work runs where it lives.
         adjoint_a: Use the conjugate transpose of `a`.
-        adjoint_b: Use the conjugate transpose of `b`, which for a vector is its conjugate.
+        adjoint_b: Use the conjugate transpose of each matrix of `b`, or the conjugate of a vector.
         dtype: The type that `b` is converted to, and that of the result. By default it is that of `b`; but if `b`
             holds integers, or only `a` is complex, the two types are promoted as in SciPy.
         exact: If true, each element is the true sum of its entries' rounded products, rounded once.
@@ -54,10 +54,11 @@ def sparse_dense_matmul(
     """
     adjoint_a, adjoint_b = as_flag(adjoint_a, "adjoint_a"), as_flag(adjoint_b, "adjoint_b")
     entries, b = _entries(a, as_validate(validate)), as_operand(b, "b")
-    if len(b.shape) not in (1, 2):
-        raise ValueError(f"b must be 1-D or 2-D, not of shape {b.shape}")
+    if not b.shape:
+        raise ValueError("b must be a vector, a matrix or a batch of matrices, not of shape ()")
+    batch_axes = max(len(b.shape) - 2, 0)
     shape, axis, values = (entries.rows.known_bound, entries.columns.known_bound), int(adjoint_a), entries.values
-    inner, b_inner = shape[1 - axis], b.shape[-1 if adjoint_b else 0]
+    inner, b_inner = shape[1 - axis], b.shape[-1 if adjoint_b else batch_axes]
     if inner != b_inner:
         raise ValueError(
             f"a of shape {shape} and b of shape {b.shape} have the inner dimensions {inner} and {b_inner}, "
@@ -78,9 +79,13 @@ def sparse_dense_matmul(
     values = weights_for(_conjugate(entries.values) if adjoint_a else entries.values, "a", out)
     b, selects = b.transpose() if adjoint_b else b, True
     if adjoint_b and b.dtype.kind == "c" and native(b.dtype) == out and values.size < inner:
-        b, selects = apply(Gather(b, None, rows, 0, out, deterministic=setting)), False  # fewer rows to conjugate
+        b, selects = (
+            apply(Gather(b, None, rows, batch_axes, out, deterministic=setting)),
+            False,
+        )  # fewer rows to conjugate
     b = data_for(_conjugate(b) if adjoint_b else b, "b", out)
-    return apply(Reduce("sum", b, out, values, rows if selects else None, by=by, axis=0, deterministic=setting)).raw
+    values, rows_of_b = values.reshape((1,) * batch_axes + values.shape), rows if selects else None
+    return apply(Reduce("sum", b, out, values, rows_of_b, by=by, axis=batch_axes, deterministic=setting)).raw
 
 
 def _product_type(a: DType, b: DType) -> DType:
