@@ -4,9 +4,11 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
 from segred._runtime import plans
+from segred.cpu import _threads
 
 from . import peers
 from .cases import Case
@@ -32,14 +34,14 @@ def _cpu_time(call: peers.Call) -> float:
 def _longest_serial_phase(call: peers.Call) -> float:
     """Run the tasks in turn, and return the longest of them, or of the stretches between them."""
     marks: list[float] = []
+    run = _threads.run
 
-    def in_turn(kernel: Callable[..., int], tasks: int, threads: int, arguments: tuple[object], owners: object) -> bool:
-        faults = 0
-        for task in range(tasks):
+    def in_turn(job: Any, threads: int, *others: Any) -> bool:
+        has_more = True
+        while has_more:
             marks.extend([time.perf_counter()] * (threads > 1))
-            faults += kernel(task, tasks, *arguments)
-        marks.extend([time.perf_counter()] * (threads > 1))
-        return faults > 0
+            has_more = _threads.take_task(job)
+        return run(job, 1, *others)
 
     def figure() -> float:
         marks[:] = [time.perf_counter()]

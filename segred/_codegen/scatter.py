@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from segred._codegen.binding import Compiler, namespace, quotient_of
-from segred._codegen.vec import Target, Vec, where
+from segred._codegen.binding import Compiler, Function, namespace, quotient_of
+from segred._codegen.vec import Memory, Target, Vec, joined, where
 from segred._core.arrays import Array
 from segred._core.dtypes import INT64, UINT8, DType, unsigned
 from segred._core.records import CELL_AXES, Cells, Pointer
+
+BATCH = 8
 
 
 class CellVariant(NamedTuple):
@@ -29,27 +31,37 @@ def cell_arithmetic(compiler: Compiler, variant: CellVariant) -> Any:
 
     def row_start(cells: Cells, row: int) -> int:
         start = 0
-        for axis in range(1, CELL_AXES):
+        for axis in range(CELL_AXES - 1):
             rest = quotient(row, cells.lengths[axis]) if row >= cells.lengths[axis] else 0
             start += (row - rest * cells.lengths[axis]) * cells.strides[axis]
             row = rest
         return start
 
-    @compiler.bind(types.int64)
-    def number(target: Target, cells: Any, item: Vec, start: Vec) -> Vec:
-        """Store and return a term's cell, or -1 if it has none. Return -2 instead if its index is out of range."""
-        index = cells.indices.load(item, variant.indices, 1).astype(INT64)
+    def number_some(cells: Any, marks: Memory, item: Vec, start: Vec, count: int) -> Vec:
+        """Store the cells of some terms of a row, or -1 for each that has none. Tell whether any is out of range."""
+        target, index = item.target, cells.indices.load(item, variant.indices, count).astype(INT64)
         if variant.has_earlier:
-            start = cells.earlier.load(item, variant.out, 1).astype(INT64)
-        wrapped = index + (cells.wrap & (index >> 63))
-        is_inside = wrapped.bits() < cells.length.bits()
-        cell = where(
-            is_inside & wrapped.differs(cells.skipped) & (start >= 0), start + wrapped * cells.stride, -start.like(1)
-        )
-        cells.out.store(cells.head + item, cell.astype(variant.out))
-        return where(is_inside, cell, cell.like(-2))
+            starts = cells.earlier.load(item, variant.out, count).astype(INT64)
+        else:
+            starts = joined(*(start + cells.step * k for k in range(count)))
+        wrapped = index + (cells.wrap.repeat(count) & (index >> 63))
+        is_outside = wrapped.bits() >= cells.length.repeat(count).bits()
+        is_dropped = is_outside | wrapped.equals(cells.skipped.repeat(count)) | (starts < 0)
+        found = where(is_dropped, index.like(-1), starts + wrapped * cells.stride.repeat(count))
+        cells.out.store(cells.head + item, found.astype(variant.out))
+        for cell in found.split() * variant.marks:
+            marks.store(cell + 1, target.constant(1, UINT8, 1))
+        return functools.reduce(Vec.__or__, is_outside.split())
 
-    return namespace(number, row_start=compiler.function(row_start))
+    def numberer(count: int) -> Function:
+        @compiler.bind(types.boolean)
+        def number(target: Target, cells: Any, marks: Memory, item: Vec, start: Vec) -> Vec:
+            return number_some(cells, marks, item, start, count)
+
+        bound: Function = number
+        return bound
+
+    return namespace(number=numberer(1), number_batch=numberer(BATCH), row_start=compiler.function(row_start))
 
 
 class RowMove(NamedTuple):
@@ -57,7 +69,9 @@ class RowMove(NamedTuple):
 
     out: Pointer
     source: Pointer
-    named: Pointer  # a byte for each r
+    named: Pointer  # as in `Cells`
+    copies: int
+    named_stride: int
     places: Pointer  # without them, r itself
     wanted: int
     outer: int
@@ -79,7 +93,9 @@ def plan_move(
 ) -> tuple[MoveVariant, RowMove]:
     """The source is contiguous."""
     size = out.dtype.itemsize
-    move = RowMove._make((out, source, named, places, wanted, *source.shape, *(each // size for each in out.strides)))
+    move = RowMove._make(
+        (out, source, named, *named.shape, places, wanted, *source.shape, *(each // size for each in out.strides))
+    )
     return MoveVariant(
         unsigned(out.dtype) if size <= 8 else out.dtype, vector_width, None if places is None else places.dtype
     ), move
@@ -91,7 +107,12 @@ def move_arithmetic(compiler: Compiler, variant: MoveVariant) -> Any:
     def place_of(target: Target, move: Any, row: Vec) -> Vec:
         """Return where a row goes, or -1 if it stays."""
         place = row if variant.places is None else move.places.load(row, variant.places, 1).astype(INT64)
-        return where(move.named.load(row, UINT8, 1).astype(INT64).equals(move.wanted), place, row.like(-1))
+
+        def with_copy(copy: Vec, mark: Vec) -> list[Vec]:
+            return [mark | move.named.load(copy * move.named_stride + row + 1, UINT8, 1)]
+
+        (mark,) = target.loop(row.like(0), move.copies, 1, with_copy, target.zeros(UINT8, 1))
+        return where(mark.astype(INT64).equals(move.wanted), place, row.like(-1))
 
     @compiler.bind()
     def copy(target: Target, move: Any, outer_index: Vec, row: Vec, place: Vec, column: Vec) -> None:

@@ -28,6 +28,17 @@ class DeferredRule(Protocol):
     def __hash__(self) -> int: ...
 
 
+class Team(Protocol):
+    """A library's own CPU threads."""
+
+    def size(self) -> int: ...
+
+    def is_ready(self) -> bool: ...
+
+    def run(self, function: int, argument: int) -> None:
+        """Have each, and this thread, call a C function of one pointer. Return when all have."""
+
+
 class Caller(Protocol):
     """The arrays of the call that is being planned, and the library that its results belong to."""
 
@@ -36,6 +47,9 @@ class Caller(Protocol):
 
     def pool_scratch(self, size: int) -> Symbol | None:
         """Return the address of GPU memory from the library's pool, if it has one."""
+
+    def thread_team(self) -> Team | None:
+        """Return the threads that the library computes on, if it lends them."""
 
     def streams(self) -> Sequence[Any]:
         """Return the streams of the arrays on the GPU. The work goes to the first."""
@@ -98,6 +112,10 @@ class Device:
     def is_ordered(self) -> bool:
         """Whether it folds plain ids in the fixed order."""
         return self.gpu is None or self.deterministic
+
+    @property
+    def team(self) -> Team | None:
+        return self._caller.thread_team()
 
     def holds(self, array: Array) -> bool:
         return array.is_on_host == (self.gpu is None)
@@ -210,12 +228,13 @@ class Device:
         raise NotImplementedError
 
 
+def flattened(arguments: tuple[Any, ...]) -> Iterator[Any]:
+    for argument in arguments:
+        yield from flattened(argument) if isinstance(argument, tuple) else [argument]
+
+
 def _arrays_in(arguments: tuple[Any, ...]) -> Iterator[Array]:
-    for each in arguments:
-        if isinstance(each, Array):
-            yield each
-        elif isinstance(each, tuple):
-            yield from _arrays_in(each)
+    return (each for each in flattened(arguments) if isinstance(each, Array))
 
 
 def _slots(lives: Mapping[Storage, tuple[int, int]]) -> list[Slot]:

@@ -137,7 +137,7 @@ def grouping_rules(grouping: Grouping, count: int) -> list[Ids]:
 
 
 CELL_AXES = 6
-_PerAxis = tuple[int, int, int, int, int, int]
+_PerAxis = tuple[int, int, int, int, int]
 
 
 class Cells(NamedTuple):
@@ -146,14 +146,17 @@ class Cells(NamedTuple):
     indices: Pointer
     earlier: Pointer  # the cells by the indices of other axes, which take the place of the terms' positions
     out: Pointer  # the numbers up to `head`, and then the cells
-    named: Pointer  # a byte for each cell, which is set if an index names it
+    named: Pointer  # (copies, named_stride): a spare byte, and one for each cell that is set if an index names it
+    named_stride: int
     head: int
     count: int  # type: ignore[assignment]
     length: int  # of the axis
     stride: int  # in cells, as are `strides`
     wrap: int  # what is added to a negative index
     skipped: int  # an index that names no cell, but is no fault
-    lengths: _PerAxis  # of the terms' axes, innermost first
+    width: int  # the length of the terms' last axis, and then its stride
+    step: int
+    lengths: _PerAxis  # of their other axes, innermost first
     strides: _PerAxis
 
 

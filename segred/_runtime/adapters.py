@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from segred._core.arrays import Array, Shape
-from segred._core.device import Device
+from segred._core.device import Device, Team
 from segred._core.dtypes import DType, native
 from segred._core.settings import is_deterministic_by_default
 from segred._core.tracing import Symbol
@@ -36,6 +36,7 @@ class Adapter:
     """
 
     level = 0  # among libraries that are tracing a call's operands, the highest sees the call first
+    team: Team | None = None
 
     def require_usable(self, raw: Any, name: str) -> None:
         """Refuse a kind of array that segred cannot read."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from segred._core.arrays import ALIGNMENT, ANY_GPU, NO_GPU, Array, Shape, Storage
-from segred._core.device import Device
+from segred._core.device import Device, Team
 from segred._core.dtypes import DType, is_integral
 from segred._core.layout import copy, reshaped
 from segred._core.settings import is_deterministic_by_default
@@ -148,6 +148,9 @@ class Tracer(Adapter):
 
     def pool_scratch(self, size: int) -> Symbol | None:
         return self._home.adapter.allocate_scratch(self._home.symbol, size)
+
+    def thread_team(self) -> Team | None:
+        return self._home.adapter.team
 
     def streams(self) -> Sequence[Any]:
         on_gpu = sorted(self._gpu_inputs(), key=lambda each: each.home is not self._home)

@@ -13,7 +13,7 @@ from segred._core.dtypes import FLOAT16, FLOAT32, UINT8, DType
 from segred._core.layout import contiguous
 from segred._core.records import Epilogue, Fold, Grouping, Ids, Terms, segment_count, with_data
 from segred._core.tracing import ceil_div, minimum
-from segred.cpu import _fold_grouped, _fold_scatter, _fold_stream, _group, _launch, _partition
+from segred.cpu import _fold_grouped, _fold_scatter, _group, _launch, _partition
 from segred.cpu._intrinsics import CPU, keep_subnormals, restore_modes, share
 from segred.cpu._jit import kernel
 from segred.cpu._layout import handled, readable, swapped
@@ -85,12 +85,7 @@ def _fold_unsorted(device: Device, fold: Fold, terms: Terms, ids: Ids, epilogue:
     elif _fold_scatter.suits(device, fold, terms, ids):
         _fold_scatter.fold_scatter(device, fold, *_partition.if_quicker(device, fold, terms, ids), epilogue, out)
     else:
-        counts = _group.count(device, ids, terms.count * terms.width * fold.data.itemsize)
-        if not (
-            _fold_stream.suits(fold, terms)
-            and _fold_stream.fold_stream(device, fold, terms, ids, counts, epilogue, out)
-        ):
-            _fold_grouped.fold_grouped(device, fold, terms, _group.sort(device, ids, counts), epilogue, out)
+        _fold_grouped.fold_grouped(device, fold, terms, _group.by_id(device, ids), epilogue, out)
 
 
 @functools.cache

@@ -21,14 +21,13 @@ from segred.cpu._intrinsics import (
     add_and_fetch,
     keep_subnormals,
     prefetch,
+    register_bytes,
     restore_modes,
     share,
     vector_width_for,
 )
 from segred.cpu._jit import kernel
 
-_BLOCK_BYTES = 256  # eight AVX2 registers
-_WIDEST_VECTOR = 64
 _ROWS_AHEAD, _ROW_BYTES_AHEAD, _LIST_BYTES_AHEAD = 16, 40 << 10, 1 << 10
 _WORK_PER_ROW = 16
 _CACHED_BYTES, _CACHED_SCALAR_BYTES, _FEWEST_REUSES = 3 << 16, 4 << 20, 16
@@ -38,7 +37,7 @@ _first_run, _first_slot = CPU.function(runs.first_run), CPU.function(runs.first_
 
 def fold_grouped(device: Device, fold: Fold, terms: Terms, grouping: Grouping, epilogue: Epilogue, out: Array) -> None:
     stretch = stretch_of(terms)
-    vector_width = vector_width_for(stretch, min(_BLOCK_BYTES // fold.total_bytes, _WIDEST_VECTOR))
+    vector_width = vector_width_for(stretch, register_bytes() // max(fold.total_bytes, 4))
     blocks = 1 if terms.width == vector_width else terms.width // stretch * ceil_div(stretch, vector_width)
     slots = runs.slot_count(grouping.segments, terms.count)
     # Where a small table's rows are selected often, a few of its columns at a time stay in the cache.
@@ -140,7 +139,7 @@ def _short_segment_folder(variant: Variant, position: DType, permuted: bool, is_
 @functools.cache
 def _fold_kernel(variant: Variant, position: DType, permuted: bool, is_cached: bool, one_block: bool) -> Function:
     ops, vector_width = fold_arithmetic(CPU, variant), variant.vector_width
-    fold_run, fold_levels = _run_folder(variant, position, permuted, is_cached), level_folder(variant)
+    fold_run, fold_levels = _run_folder(variant, position, permuted, is_cached), _level_folder(variant)
     fold_short_segments = _short_segment_folder(variant, position, permuted, is_cached)
     # One narrow total is a single chain of dependent operations. Four runs at once hide their latency.
     interleaves = vector_width * variant.fold.total_bytes <= 16 and not permuted
@@ -236,7 +235,7 @@ def _fold_kernel(variant: Variant, position: DType, permuted: bool, is_cached: b
 
 
 @functools.cache
-def level_folder(variant: Variant) -> Function:
+def _level_folder(variant: Variant) -> Function:
     ops = fold_arithmetic(CPU, variant)
 
     def fold_levels(partials: Pointer, first: int, stride: int, count: int) -> Any:

@@ -35,7 +35,6 @@ from segred.cpu._intrinsics import (
     in_batches,
     keep_subnormals,
     prefetch,
-    prefetch_once,
     restore_modes,
     share,
 )
@@ -118,7 +117,7 @@ def fold_scatter(
             levels=levels,
         )
     misses_cache = not in_ranges and ids.bound * row_bytes > _CACHED_BYTES
-    variant = packed_variant(fold._replace(data=terms.data.dtype), terms, width)
+    variant = packed_variant(fold._replace(data=terms.data.dtype), terms._replace(head=None), width)
     compiled = _scatter_kernel(variant, ids.values.dtype, position, count_type, misses_cache, in_ranges)
     arguments, check = (terms, ids, epilogue, out, scratch, ranges), device.claim(kernel_rule(ids))
     _launch.run(
@@ -229,6 +228,7 @@ def _scatter_kernel(
                 prefetch(stops, 16 * passed + _STOP_BYTES_AHEAD)  # from the other thread's cache
                 full = stops[_FIRST_STOP + 2 * passed] if passed < listed else -1
                 stop = clamp(full if 0 <= full <= counted else counted, start, start + _IDS_PER_REPORT)
+                stop = terms.head_rows if start < terms.head_rows < stop else stop
                 add_rows(terms, ids, totals, outer_index, start, stop)
                 start = stop
                 if stop == full:
@@ -344,13 +344,20 @@ def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
 
     @CPU.bind()
     def add_rows(target: Target, terms: Any, ids: Any, totals: Memory, outer_index: Vec, start: Vec, stop: Vec) -> None:
-        zero = start.like(0)
+        """Add some rows of the head, or some of the data. The loop then need not ask which each one is."""
+        zero, is_head = start.like(0), start < terms.head_rows
+        data = Memory(target, terms.data.address(-terms.head_rows * terms.row_stride, fold.data))
+        terms = terms._replace(
+            data=terms.head.if_else(is_head, data),
+            outer_stride=where(is_head, terms.head_rows * width, terms.outer_stride),
+            row_stride=where(is_head, zero + width, terms.row_stride),
+        )
         lead = where(stop + _IDS_AHEAD <= ids.count, start.like(_IDS_AHEAD), zero)
 
         def add_batch(first: Vec, size: int) -> None:
             if variant.packed:
                 for line in range(0, size * width * fold.data.itemsize, CACHE_LINE):
-                    prefetch_once.rule(target, terms.data, first * (width * fold.data.itemsize) + (line + _BYTES_AHEAD))
+                    prefetch.rule(target, terms.data, first * (width * fold.data.itemsize) + (line + _BYTES_AHEAD))
             prefetch.rule(target, ids.values, first * id_type.itemsize + _BYTES_AHEAD)
             for key in _keys(ids, id_type, first + lead, size * prefetches):
                 for offset in (*range(0, row_bytes, CACHE_LINE), *[row_bytes - 1] * straddles_lines):

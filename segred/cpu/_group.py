@@ -23,6 +23,7 @@ _WORK_PER_ID = 16
 _WORTH_GUESSING = 1 << 16  # ids
 _PADDING = 16  # keeps the chunks' counters on different cache lines
 
+_COUNTERS_AHEAD, _PLACES_AHEAD = 48, 16
 _BLOCK = 2048
 
 id_stats, check_ids = _check.id_stats, _check.check_ids
@@ -33,7 +34,7 @@ def by_id(device: Device, ids: Ids) -> Grouping:
     """Group terms by id, dropping those out of range."""
     if ids.ascending:
         return _find_boundaries(device, ids, device.claim(kernel_rule(ids)))[0]
-    return sort(device, ids, count(device, ids))
+    return _counting_sort(device, ids)
 
 
 def if_ascending(device: Device, ids: Ids) -> Grouping | None:
@@ -137,42 +138,35 @@ def _spell_out(ids: NDArray[Any], offsets: NDArray[Any], order: NDArray[Any] | N
     ids[kept if order is None else order[kept]] = np.repeat(segments, np.diff(offsets))
 
 
-class Counts(NamedTuple):
+class _Counts(NamedTuple):
     """How many of each id there are in each of some equal chunks of the ids."""
 
     table: Pointer  # (chunks, stride)
-    chunks: int
     stride: int
 
 
-def count(device: Device, ids: Ids, work: int = 0) -> Counts:
-    """There is a chunk for each thread that `work` is worth."""
-    threads = _launch.thread_count(device, maximum(work, ids.count * _WORK_PER_ID))
+def _counting_sort(device: Device, ids: Ids) -> Grouping:
+    threads, position = _launch.thread_count(device, ids.count * _WORK_PER_ID), position_type(ids.count)
     # Each chunk has a counter for every segment, so few ids for each segment allow few chunks.
-    chunks = 1 if threads == 1 else maximum(minimum(threads, ids.count // (2 * ids.bound + 2 * _PADDING)), 1)
+    chunks = 1 if threads == 1 else maximum(minimum(threads, ids.count // (ids.bound + _PADDING)), 1)
     stride = ids.bound + _PADDING
-    counts = Counts(device.zeros((chunks * stride,), position_type(ids.count)), chunks, stride)
-    compiled, check = _counting_sort_kernel(ids.values.dtype, counts.table.dtype), device.claim(kernel_rule(ids))
-    _launch.run(device, compiled, chunks, chunks, _COUNT, ids, counts, None, None, check=check)
-    return counts
-
-
-def sort(device: Device, ids: Ids, counts: Counts) -> Grouping:
-    """Group the ids, using up their counts."""
-    position = counts.table.dtype
+    counts = _Counts(device.zeros((chunks * stride,), position), stride)
     offsets, order = device.empty((ids.bound + 1,), position), device.zeros((ids.count,), position)
-    compiled = _counting_sort_kernel(ids.values.dtype, position)
-    _launch.call(device, compiled, 0, counts.chunks, _SCAN, ids, counts, offsets, order)
-    _launch.run(device, compiled, counts.chunks, counts.chunks, _PLACE, ids, counts, offsets, order)
+    compiled, arguments = _counting_sort_kernel(ids.values.dtype, position), (ids, counts, offsets, order)
+    _launch.run(device, compiled, chunks, chunks, _COUNT, *arguments, check=device.claim(kernel_rule(ids)))
+    _launch.call(device, compiled, 0, chunks, _SCAN, *arguments)
+    _launch.run(device, compiled, chunks, chunks, _PLACE, *arguments)
     return Grouping(offsets, order, ids.bound)
 
 
 @functools.cache
 def _counting_sort_kernel(id_type: DType, position: DType) -> Function:
+    position_bytes = position.itemsize
+
     # One kernel for all three steps compiles sooner than three.
     @kernel(values=id_type, table=position, offsets=position, order=position)
     def counting_sort(
-        chunk: int, chunks: int, step: int, ids: Ids, counts: Counts, offsets: Pointer, order: Pointer
+        chunk: int, chunks: int, step: int, ids: Ids, counts: _Counts, offsets: Pointer, order: Pointer
     ) -> int:
         values, bound, counters, stride = ids.values, ids.bound, counts.table, counts.stride
         mine = chunk * stride
@@ -198,6 +192,10 @@ def _counting_sort_kernel(id_type: DType, position: DType) -> Function:
                 order[place] = ids.count - 1  # so the largest entry is the last position, as in a whole permutation
         else:
             for i in range(first, last):
+                if i + _COUNTERS_AHEAD < last:
+                    prefetch(counters, (mine + values[i + _COUNTERS_AHEAD]) * position_bytes)
+                    later = int64(values[i + _PLACES_AHEAD])
+                    prefetch(order, counters[mine + (later if uint64(later) < uint64(bound) else 0)] * position_bytes)
                 key = int64(values[i])
                 if uint64(key) < uint64(bound):
                     place = counters[mine + key]

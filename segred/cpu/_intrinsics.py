@@ -2,7 +2,7 @@
 
 import functools
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -30,9 +30,18 @@ class _VecModel(models.PrimitiveModel):
 
 
 @functools.cache
+def _has(feature: str) -> bool:
+    return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
 def converts_float16() -> bool:
     """Tell whether float16 has instructions. Without them LLVM calls a library that may be missing."""
-    return not _X86 or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]
+    return not _X86 or _has("f16c")
+
+
+def register_bytes() -> int:
+    """Return how much a loop may keep in vector registers: eight of AVX-512 or AVX2, or sixteen of NEON."""
+    return 512 if _has("avx512f") else 256
 
 
 def vector_width_for(columns: int, most: int) -> int:
@@ -93,12 +102,6 @@ def prefetch(target: Target, memory: Memory, byte: Vec) -> None:
     _call(target.builder, "llvm.prefetch.p0", ir.VoidType(), memory.address(byte, UINT8), I32(0), I32(3), I32(1))
 
 
-@CPU.bind()
-def prefetch_once(target: Target, memory: Memory, byte: Vec) -> None:
-    """Ask for a cache line that should push no others out of the larger caches."""
-    _call(target.builder, "llvm.prefetch.p0", ir.VoidType(), memory.address(byte, UINT8), I32(0), I32(0), I32(1))
-
-
 @intrinsic
 def advance(context: Any, pointer: types.CPointer, elements: types.Integer) -> Any:
     """Return ``pointer + elements``."""
@@ -106,16 +109,27 @@ def advance(context: Any, pointer: types.CPointer, elements: types.Integer) -> A
 
 
 @CPU.bind(types.int64)
-def distance(target: Target, origin: Memory, other: Memory) -> ir.Value:
-    """Return how many bytes one pointer lies past another."""
-    return target.builder.sub(target.builder.ptrtoint(other.pointer, I64), target.builder.ptrtoint(origin.pointer, I64))
-
-
-@CPU.bind(types.int64)
 def add_and_fetch(target: Target, counters: Memory, at: Vec, amount: Vec) -> Vec:
     """Add to an int64 atomically. Whoever sees the new value also sees this thread's earlier stores."""
     address = target.builder.bitcast(counters.address(at, INT64), I64.as_pointer())
     return target.scalar(target.builder.atomic_rmw("add", address, amount.first, "acq_rel"), INT64) + amount
+
+
+def call_kernel(address: Vec, words: Sequence[Vec]) -> Vec:
+    """Return the result of the compiled kernel at an address, or -1 if it raised. It ignores any words too many.
+
+    Numba passes where to put the result and an exception, and then each field of each argument by itself.
+    """
+    builder, target = address.target.builder, address.target
+    places = [
+        builder.ptrtoint(result := cgutils.alloca_once(builder, I64), I64),
+        builder.ptrtoint(cgutils.alloca_once(builder, I64), I64),
+    ]
+    function = builder.inttoptr(address.first, ir.FunctionType(I32, [I64] * (2 + len(words))).as_pointer())
+    status = builder.call(function, [*places, *(each.first for each in words)])
+    return target.scalar(
+        builder.select(builder.icmp_signed("==", status, I32(0)), builder.load(result), I64(-1)), INT64
+    )
 
 
 def _access_mxcsr(builder: ir.IRBuilder, instruction: str, value: ir.Value) -> ir.Value:

@@ -62,25 +62,38 @@ def _unbox_array_data(kind: _ArrayData, array: ir.Value, c: Any) -> NativeValue:
     return NativeValue(c.builder.load(result))
 
 
-def kernel(variant: object = None, **pointees: DType | None) -> Callable[[Function], Function]:
+def kernel(
+    variant: object = None, is_called_from_c: bool = False, **pointees: DType | None
+) -> Callable[[Function], Function]:
     """Compile a kernel now, or load it from disk. The result checks nothing about its arguments."""
 
     def decorate(function: Function) -> Function:
         if config.DISABLE_JIT:
             raise RuntimeError("segred's kernels must be compiled; unset NUMBA_DISABLE_JIT")
-        compiling = kernel.__code__, OPTIONS, parameter_types, _ArrayData  # bare code brings none of its globals
+        options = OPTIONS | {"no_cfunc_wrapper": not is_called_from_c}
+        compiling = kernel.__code__, options, parameter_types, _ArrayData  # bare code brings none of its globals
         name_variant(function, (variant, pointees, compiling), default_manager._handlers, _unboxers.functions)
-        dispatcher = njit(nogil=True, **OPTIONS)(function)
+        dispatcher = njit(nogil=True, **options)(function)
         processor = dispatcher.targetctx.codegen().magic_tuple()
         dispatcher._cache = KernelCache(function, processor, CompileResult._reduce, _rebuilt)
         entry: Function = dispatcher.compile(types.int64(*parameter_types(function, pointees, _ArrayData)))
-        _compiled.append(dispatcher)
+        (_compiled[entry],) = dispatcher.overloads.values()
         return entry
 
     return decorate
 
 
-_compiled: list[object] = []  # a dispatcher owns its machine code
+_compiled: dict[Function, CompileResult] = {}  # these own the machine code
+
+
+def native_address(entry: Function) -> int:
+    """Return where a kernel's own code begins, which `call_kernel` takes."""
+    return _compiled[entry].library.get_pointer_to_function(_compiled[entry].fndesc.llvm_func_name)
+
+
+@functools.cache
+def c_address(entry: Function) -> int:
+    return _compiled[entry].library.get_pointer_to_function(_compiled[entry].fndesc.llvm_cfunc_wrapper_name)
 
 
 def with_subnormals(function: Callable[..., object], *arguments: object) -> None:

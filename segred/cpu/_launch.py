@@ -4,15 +4,17 @@ from typing import Any
 
 from segred._codegen.binding import Function
 from segred._core.arrays import Array, as_ndarray
-from segred._core.device import Check, Device, Step
+from segred._core.device import Check, Device, Step, flattened
 from segred._core.settings import thread_limit
 from segred._core.tracing import Symbol, is_same, maximum, minimum
 from segred.cpu import _threads
+from segred.cpu._jit import native_address
 
 # Work is counted in bytes of memory traffic, or their worth in time.
 _WORK_PER_THREAD = 1 << 20  # less is done sooner than a thread wakes
+_WORK_PER_MEMBER = 1 << 18  # of a team, which is seldom asleep
 _MOST_WORK_PER_TASK = 1 << 28  # more would keep Ctrl-C waiting
-# More tasks leave a slow core less to finish alone, but each takes the GIL.
+# More tasks leave a slow core less to finish alone, but each begins with a search and a cold cache.
 _FINE_TASK, _FEWEST_TASKS, _MOST_TASKS = 1 << 23, 4, 16
 
 
@@ -20,9 +22,12 @@ def thread_count(device: Device, work: int) -> int:
     """Return how many threads are worth using."""
     limit = device.trace.lookup(thread_limit)
     is_limited = limit > 0  # asked first, since a bad variable is an error in a small call too
-    if work < 2 * _WORK_PER_THREAD:
+    share, cpus = (
+        (_WORK_PER_THREAD, _threads.usable_cpus) if device.team is None else (_WORK_PER_MEMBER, device.team.size)
+    )
+    if work < 2 * share:
         return 1
-    return minimum(work // _WORK_PER_THREAD, limit if is_limited else device.trace.lookup(_threads.usable_cpus))
+    return minimum(work // share, limit if is_limited else device.trace.lookup(cpus))
 
 
 def spread(device: Device, kernel: Function, work: int, *arguments: Any, check: Check | None = None) -> Step:
@@ -42,9 +47,10 @@ def run(
         return call(device, kernel, 0, 1, *arguments, check=check)
 
     def emit(*arguments: Any) -> Symbol:
-        owners: list[Any] = []
-        pointers = _with_pointers(arguments, owners)
-        return device.trace.call(_threads.run, kernel, tasks, threads, pointers, tuple(owners), if_dry=False)
+        words = list(flattened(arguments))
+        owners = tuple(each.storage.owner for each in words if isinstance(each, Array))
+        job = device.trace.call(_threads.new_job, native_address(kernel), tasks, tuple(map(_word, words)))
+        return device.trace.call(_threads.run, job, threads, device.team, owners, if_dry=False)
 
     return _step(device, emit, arguments, check)
 
@@ -53,7 +59,7 @@ def call(device: Device, kernel: Function, *arguments: Any, check: Check | None 
     """Call a kernel once, on the caller's thread."""
 
     def emit(*arguments: Any) -> Symbol:
-        return device.trace.call(kernel, *_with_pointers(arguments, []), if_dry=False)
+        return device.trace.call(kernel, *_with_pointers(arguments), if_dry=False)
 
     return _step(device, emit, arguments, check)
 
@@ -75,15 +81,14 @@ def _step(device: Device, emit: Function, arguments: tuple[Any, ...], check: Che
     return step
 
 
-def _with_pointers(argument: Any, owners: list[Any]) -> Any:
+def _with_pointers(argument: Any) -> Any:
     if isinstance(argument, tuple):
-        return tuple(_with_pointers(each, owners) for each in argument)
-    if not isinstance(argument, Array):
-        return 0 if argument is None else argument
-    storage = argument.storage
-    owners.append(storage.owner)
-    return (
-        storage.ndarray
-        if storage.ndarray is not None and is_same(argument.offset, 0)
-        else storage.address + argument.offset
-    )
+        return tuple(map(_with_pointers, argument))
+    is_whole = isinstance(argument, Array) and argument.storage.ndarray is not None and is_same(argument.offset, 0)
+    return argument.storage.ndarray if is_whole else _word(argument)
+
+
+def _word(argument: Any) -> Any:
+    if isinstance(argument, Array):
+        return argument.storage.address + argument.offset
+    return 0 if argument is None else argument

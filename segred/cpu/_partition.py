@@ -23,6 +23,7 @@ _KEY_TYPE = np.dtype(np.uint16)
 _FEWEST_THREADS, _RANGES_PER_THREAD = 8, 2
 _CACHED_BYTES = 1 << 18  # of a range's totals
 _WORK_PER_ROW, _BYTES_AHEAD = 16, 1024
+_SAMPLE = 512
 _COUNT, _PLACE = range(2)
 
 
@@ -41,6 +42,8 @@ def if_quicker(device: Device, fold: Fold, terms: Terms, ids: Ids) -> tuple[Term
         return terms, ids, Ranges()
     most = minimum(_CACHED_BYTES // (terms.width * fold.total_bytes), ids.bound // (threads * _RANGES_PER_THREAD))
     bits = minimum(maximum(most, 1).bit_length() - 1, 8 * _KEY_TYPE.itemsize)
+    if device.read(_launch.numpy(device, _is_lopsided, ids.values, bits)):
+        return terms, ids, Ranges()
     count = ((ids.bound - 1) >> bits) + 1
     ranges, stride = Ranges(count, bits, device.empty((count + 1,), INT64)), count + CACHE_LINE // 4
     moved = device.empty((1, ids.count, terms.width), fold.data if terms.weights is None else fold.accumulator)
@@ -49,20 +52,22 @@ def if_quicker(device: Device, fold: Fold, terms: Terms, ids: Ids) -> tuple[Term
 
     check = device.claim(kernel_rule(ids))
     _launch.run(device, compiled, threads, threads, _COUNT, terms, ids, bits, table, stride, None, None, check=check)
-    # One thread would be left with most of the rows, after they had all been moved.
-    if 2 * device.read(_launch.numpy(device, _to_places, table, ranges.starts)) > ids.count:
-        return terms, ids, Ranges()
+    _launch.numpy(device, _to_places, table, ranges.starts)
     _launch.run(device, compiled, threads, threads, _PLACE, terms, ids, bits, table, stride, moved, keys)
     return terms_of(moved, None, ids.count), ids._replace(values=keys), ranges
 
 
-def _to_places(table: NDArray[Any], starts: NDArray[Any]) -> int:
-    """Turn each chunk's counts into places, and return the largest range's count."""
+def _is_lopsided(ids: NDArray[Any], bits: int) -> bool:
+    """Guess from a sample whether one thread would be left with most of the rows, after they had all been moved."""
+    sample = ids[:: len(ids) // _SAMPLE | 1] >> bits
+    return 2 * np.unique_counts(sample).counts.max() > len(sample)
+
+
+def _to_places(table: NDArray[Any], starts: NDArray[Any]) -> None:
+    """Turn each chunk's counts into places."""
     counts = table[:, : len(starts) - 1]
-    sizes = counts.sum(0)
-    starts[0], starts[1:] = 0, sizes.cumsum()
+    starts[0], starts[1:] = 0, counts.sum(0).cumsum()
     counts[...] = counts.cumsum(0) - counts + starts[:-1]
-    return int(sizes.max())
 
 
 @functools.cache

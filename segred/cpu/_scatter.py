@@ -4,6 +4,7 @@ import functools
 
 from segred._codegen.binding import Function
 from segred._codegen.scatter import (
+    BATCH,
     CellVariant,
     MoveVariant,
     RowMove,
@@ -14,41 +15,54 @@ from segred._codegen.scatter import (
 )
 from segred._core.arrays import Array
 from segred._core.device import Check, Device
+from segred._core.dtypes import UINT8
 from segred._core.records import Cells
+from segred._core.tracing import maximum, minimum
 from segred.cpu import _launch
-from segred.cpu._intrinsics import CACHE_LINE, CPU, clamp, share, vector_width_for
+from segred.cpu._intrinsics import CACHE_LINE, CPU, advance, clamp, share, vector_width_for
 from segred.cpu._jit import kernel
 
 _WORK_PER_INDEX, _WORK_PER_ROW = 8, 16
+_MARKS_PER_INDEX = 2
+
+
+def new_marks(device: Device, cells: int, count: int) -> Array:
+    """Each thread has a copy, since they would take a shared one's cache lines from each other."""
+    threads = _launch.thread_count(device, count * _WORK_PER_INDEX)
+    copies = 1 if threads == 1 else minimum(threads, maximum(_MARKS_PER_INDEX * count // cells, 1))
+    return device.zeros((copies, cells + CACHE_LINE), UINT8)
 
 
 def number_cells(device: Device, cells: Cells, check: Check | None, insists: bool) -> None:
     """If it `insists`, an index out of range is an `IndexError` before any later step has run."""
-    step = _launch.spread(
-        device, _number_kernel(cell_variant(cells)), cells.count * _WORK_PER_INDEX, cells, check=check
-    )
+    threads = cells.named.shape[0] if cells.named else _launch.thread_count(device, cells.count * _WORK_PER_INDEX)
+    step = _launch.run(device, _number_kernel(cell_variant(cells)), threads, threads, cells, check=check)
     if insists and device.read(step):
         raise IndexError("an index is out of range")
 
 
 @functools.cache
 def _number_kernel(variant: CellVariant) -> Function:
-    steps, marks = cell_arithmetic(CPU, variant), variant.marks
+    steps = cell_arithmetic(CPU, variant)
 
     @kernel(variant, out=variant.out)
     def number_terms(task: int, tasks: int, cells: Cells) -> int:
         for cell in range(share(cells.head, task, tasks), share(cells.head, task + 1, tasks)):
             cells.out[cell] = cell
-        low, high = share(cells.count, task, tasks), share(cells.count, task + 1, tasks)
-        width, faulty = cells.lengths[0], False
-        for row in range(low // width, (high + width - 1) // width):
-            start = steps.row_start(cells, row)
-            for column in range(clamp(low - row * width, 0, width), clamp(high - row * width, 0, width)):
-                cell = steps.number(cells, row * width + column, start + column * cells.strides[0])
-                faulty |= cell < -1
-                # Threads that only read a mark can share its cache line.
-                if marks and cell >= 0 and (tasks == 1 or not cells.named[cell]):
-                    cells.named[cell] = 1
+        item, high = share(cells.count, task, tasks), share(cells.count, task + 1, tasks)
+        marks, row, faulty = advance(cells.named, task * cells.named_stride), item // cells.width, False
+        while item < high:
+            origin, stop = (
+                steps.row_start(cells, row) - row * cells.width * cells.step,
+                clamp((row + 1) * cells.width, 0, high),
+            )
+            while item + BATCH <= stop:
+                faulty |= steps.number_batch(cells, marks, item, origin + item * cells.step)
+                item += BATCH
+            while item < stop:
+                faulty |= steps.number(cells, marks, item, origin + item * cells.step)
+                item += 1
+            row += 1
         return faulty
 
     return number_terms

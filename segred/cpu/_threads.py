@@ -1,4 +1,7 @@
-"""Shares a kernel's tasks between the calling thread and a pool that any number of callers may use, after fork too."""
+"""Shares a kernel's tasks between threads, which take them from a job without the GIL.
+
+The threads are a pool that any number of callers may use, after fork too; or the team of the caller's own library.
+"""
 
 import contextlib
 import functools
@@ -6,6 +9,25 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import int64
+from numpy.typing import NDArray
+
+from segred._codegen.binding import Function
+from segred._codegen.vec import Memory, Target, Vec
+from segred._core.arrays import address_of
+from segred._core.device import Team
+from segred._core.dtypes import INT64
+from segred._core.records import Pointer
+from segred.cpu._intrinsics import CPU, add_and_fetch, call_kernel
+from segred.cpu._jit import c_address, kernel
+
+# A job is int64s. After these come the kernel's arguments.
+_NEXT, _DONE, _STOP, _SEATS, _FAULTS, _ERRORS, _KERNEL, _TASKS, _ARGUMENTS = range(9)
+_MOST_ARGUMENTS = 48
+_TASKS_PER_ROUND = 16  # for each thread of a team. More would keep Ctrl-C waiting
 
 
 def usable_cpus() -> int:
@@ -38,35 +60,70 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def run(kernel: Callable[..., int], tasks: int, threads: int, arguments: tuple[object, ...], owners: object) -> bool:
-    """Call ``kernel(task, tasks, *arguments)`` for each task, and tell whether any call returned true.
+@CPU.bind(int64)
+def _run_task(target: Target, job: Memory, task: Vec) -> Vec:
+    words = (job.load(task.like(at), INT64, 1) for at in range(_KERNEL, _ARGUMENTS + _MOST_ARGUMENTS))
+    return call_kernel(next(words), [task, *words])
 
-    The arguments may be bare addresses, of memory that `owners` keeps alive.
-    """
-    if threads == 1 or tasks == 1:
-        return sum([kernel(task, tasks, *arguments) for task in range(tasks)]) > 0
 
-    unclaimed = iter(range(tasks))
-    outcomes: queue.SimpleQueue[int | Exception] = queue.SimpleQueue()
+@CPU.function
+def _take_task(job: Pointer) -> bool:
+    task = add_and_fetch(job, _NEXT, 1) - 1
+    if task >= add_and_fetch(job, _STOP, 0):
+        return False
+    outcome = _run_task(job, task)
+    if outcome:
+        job[_FAULTS if outcome > 0 else _ERRORS] = 1
+    add_and_fetch(job, _DONE, 1)
+    return True
 
-    def work(owners: object = owners) -> None:
-        for task in unclaimed:
-            try:
-                outcomes.put(kernel(task, tasks, *arguments))
-            except Exception as error:
-                outcomes.put(error)
 
-    try:
-        _pool().offer(work, min(threads, tasks) - 1)
-        # Here an error leaves at once, since a later task may be waiting for this one.
-        for task in unclaimed:
-            outcomes.put(kernel(task, tasks, *arguments))
-        results = [outcomes.get() for _ in range(tasks)]
-    finally:
-        # After Ctrl-C, helpers finish the task in hand and no more. They hold the arrays until then.
-        for _ in unclaimed:
-            pass
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-    return any(results)
+@functools.cache
+def _workers() -> tuple[Function, Function]:
+    @kernel(job=INT64)
+    def take_one(job: Pointer) -> int:
+        return _take_task(job)
+
+    @kernel(job=INT64, is_called_from_c=True)
+    def take_all(job: Pointer) -> int:
+        if add_and_fetch(job, _SEATS, -1) >= 0:
+            while _take_task(job):
+                pass
+        return 0
+
+    return take_one, take_all
+
+
+def new_job(address: int, tasks: int, words: tuple[int, ...]) -> NDArray[Any]:
+    """Describe ``kernel(task, tasks, *words)`` for each task."""
+    job = np.zeros(_ARGUMENTS + _MOST_ARGUMENTS, INT64)
+    job[_STOP : _ARGUMENTS + len(words)] = tasks, 0, 0, 0, address, tasks, *words
+    return job
+
+
+def take_task(job: NDArray[Any]) -> bool:
+    """Run the next task on this thread, if any is left."""
+    return _workers()[0](job)
+
+
+def run(job: NDArray[Any], threads: int, team: Team | None, owners: object) -> bool:
+    """Run all tasks, and tell whether any returned true. `owners` keeps the memory behind the job's addresses alive."""
+    tasks, take_all = int(job[_TASKS]), _workers()[1]
+    if threads > 1 and team is not None and team.is_ready():
+        for start in range(0, tasks, threads * _TASKS_PER_ROUND):
+            job[_NEXT], job[_STOP], job[_SEATS] = start, min(start + threads * _TASKS_PER_ROUND, tasks), threads
+            team.run(c_address(take_all), address_of(job))
+    else:
+        finished: queue.SimpleQueue[object] = queue.SimpleQueue()
+        job[_SEATS] = threads
+        try:
+            _pool().offer(lambda owners=owners: finished.put(take_all(job)), min(threads, tasks) - 1)  # type: ignore[misc]
+            while take_task(job):
+                pass
+            while job[_DONE] < tasks:
+                finished.get()
+        finally:
+            job[_STOP] = 0  # after Ctrl-C, helpers finish the task in hand and no more. They hold the arrays until then
+    if job[_ERRORS]:
+        raise RuntimeError("a CPU kernel failed")
+    return bool(job[_FAULTS])

@@ -2,13 +2,13 @@
 
 import functools
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from segred._core.arrays import Array, Storage, as_ndarray
-from segred._core.device import Caller, Check, Device, Slot, Step
+from segred._core.device import Caller, Check, Device, Slot, Step, flattened
 from segred._core.dtypes import INT64, DType
 from segred._core.tracing import Symbol, Trace, ceil_div
 from segred.cuda._driver import checked, open_gpu
@@ -52,7 +52,7 @@ class Launcher(Device):
             kernel, arguments = gated(kernel), (self._gate, arguments)
         if blocks:
             step = self.add_step(functools.partial(self._emit_launch, kernel, blocks), *arguments)
-            for check in _flattened(arguments):
+            for check in flattened(arguments):
                 if isinstance(check, Check):
                     check.step = step
 
@@ -98,7 +98,7 @@ class Launcher(Device):
         return 0 if argument is None else argument
 
     def _emit_launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
-        queue, words = self.queue(), list(map(self._word, _flattened(arguments)))
+        queue, words = self.queue(), list(map(self._word, flattened(arguments)))
         self.trace.call(_packer(len(words)), queue.get(".parameters"), 0, *words)
         launch = kernel.handle(self.hardware), blocks, kernel.threads, self._stream, queue.get(".parameter_addresses")
         self.trace.run(
@@ -142,8 +142,3 @@ class Launcher(Device):
     def _failed_checks(self) -> Sequence[Check]:
         saw_fault = self._flag is not None and self.trace.call(Queue.saw_fault, self.queue(), if_dry=False)
         return [check for check in self._checks if not check.deferred] if saw_fault else []
-
-
-def _flattened(arguments: Iterable[Any]) -> Iterator[Any]:
-    for argument in arguments:
-        yield from _flattened(argument) if isinstance(argument, tuple) else [argument]

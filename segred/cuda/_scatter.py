@@ -13,6 +13,7 @@ from segred._codegen.scatter import (
 )
 from segred._core.arrays import ALIGNMENT, Array
 from segred._core.device import Check
+from segred._core.dtypes import UINT8
 from segred._core.records import Cells, Pointer
 from segred._core.tracing import common_power_of_two, maximum
 from segred.cuda._intrinsics import GPU, failed_assertion, quotient, report_fault
@@ -22,6 +23,10 @@ from segred.cuda._numba import cuda
 from segred.cuda._tuning import tuning
 
 
+def new_marks(device: Launcher, cells: int, count: int) -> Array:
+    return device.zeros((1, cells + 1), UINT8)
+
+
 def number_cells(device: Launcher, cells: Cells, check: Check | None, insists: bool) -> None:
     """If it `insists`, an index out of range is a device-side assertion, for which the host does not wait."""
     device.cover(number_kernel(cell_variant(cells), insists), maximum(cells.count, cells.head), cells, check)
@@ -29,21 +34,18 @@ def number_cells(device: Launcher, cells: Cells, check: Check | None, insists: b
 
 @functools.cache
 def number_kernel(variant: CellVariant, insists: bool) -> Kernel:
-    steps, marks = cell_arithmetic(GPU, variant), variant.marks
+    steps = cell_arithmetic(GPU, variant)
     fail = failed_assertion("index out of bounds")
 
     @kernel(tuning.map_threads, (variant, insists), out=variant.out)
     def number_terms(cells: Cells, flag: Pointer) -> None:
-        item, width = cuda.grid(1), cells.lengths[0]
+        item, width = cuda.grid(1), cells.width
         if item < cells.head:
             cells.out[item] = item
         if item < cells.count:
             row = quotient(item, width) if item >= width else 0
             start = steps.row_start(cells, row) if row else 0
-            cell = steps.number(cells, item, start + (item - row * width) * cells.strides[0])
-            if marks and cell >= 0:
-                cells.named[cell] = 1
-            if cell < -1:
+            if steps.number(cells, cells.named, item, start + (item - row * width) * cells.step):
                 report_fault(flag)
                 if insists:
                     fail()
@@ -56,7 +58,8 @@ def move_rows(device: Launcher, out: Array, source: Array, named: Array, wanted:
     size, vector_width = out.dtype.itemsize, 1
     if out.has_readable_rows():
         aligned = source.aligned_width(out.aligned_width(min(ALIGNMENT // size, 8)))
-        vector_width = common_power_of_two(aligned, out.shape[2], *(each // size for each in out.strides[:2]))
+        (outer, _, width), (outer_stride, row_stride, _) = out.shape, out.strides
+        vector_width = common_power_of_two(aligned, width, row_stride // size, outer_stride // size * (outer > 1))
     variant, move = plan_move(out, source, named, wanted, places, vector_width)
     device.cover(move_kernel(variant), source.size // vector_width, move)
 

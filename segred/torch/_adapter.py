@@ -22,10 +22,13 @@ from segred._runtime.tracer import Placeholder
 from segred.torch import _compile, _operators, _sparse, _tensors
 from segred.torch._autograd import Transformable, run_eagerly, track
 from segred.torch._internals import current_stream, dynamo_callback, is_compiling
+from segred.torch._team import TEAM
 from segred.torch._tensors import NUMPY_TYPES, as_direct_tensor, current_setting, is_direct
 
 
 class _Torch(Adapter):
+    team = TEAM
+
     def require_usable(self, raw: torch.Tensor, name: str) -> None:
         if torch.jit.is_tracing():
             raise TypeError("torch.jit.trace cannot record segred's functions; use torch.compile or torch.export")

@@ -1,5 +1,7 @@
 """What segred needs of PyTorch that is not public, all in one place."""
 
+import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +65,13 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
+
+
+@functools.cache
+def openmp_parallel() -> Callable[[int, int, int, int], None]:
+    """Return the entry that a parallel region compiles to, in the OpenMP runtime that PyTorch has loaded."""
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    return signature(("GOMP_parallel", ctypes.CDLL(_C.__file__)))
 
 
 def current_stream(gpu: int) -> int:

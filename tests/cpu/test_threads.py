@@ -42,6 +42,30 @@ def test_a_forked_child_has_threads_of_its_own():
     assert python(LARGE_CALL, child).split() == ["True", "True"]
 
 
+TENSOR_CALL = """
+import os, threading, numpy as np, torch
+torch.set_num_threads(2)
+data, ids = torch.randn(50_000, 64).exp(), torch.arange(50_000) % 999
+def call():
+    import segred
+    same = segred.unsorted_segment_sum(data, ids).numpy().tobytes()
+    threads = threading.active_count()
+    print(threads, same == segred.unsorted_segment_sum(data.numpy(), ids.numpy()).tobytes(), flush=True)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are PyTorch's threads borrowed")
+def test_tensors_use_pytorchs_threads_except_in_a_forked_child():
+    in_both = """
+        if not os.fork():
+            call()
+            os._exit(0)
+        os.wait()
+        call()
+    """
+    assert python(TENSOR_CALL, in_both, SEGRED_NUM_THREADS="2").split() == ["2", "True", "1", "True"]
+
+
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
 def test_calls_work_after_many_interrupts():
     interrupts = """
@@ -114,14 +138,12 @@ def test_an_interrupt_stops_a_long_call_part_way():
             data = np.broadcast_to(np.ones(1024, np.float32), (rows, 1024))
             return segred.segment_sum(data, segred.Segments.from_offsets([0, rows]))[0, 0]
         call(9)
-        run, shares = _threads.run, []
-        def watched(kernel, *arguments):
-            return run(lambda task, of, *rest: shares.append(task / of) or kernel(task, of, *rest), *arguments)
-        _threads.run = watched
+        run, jobs = _threads.run, []
+        _threads.run = lambda job, *others: jobs.append(job) or run(job, *others)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         try:
             signal.setitimer(signal.ITIMER_REAL, 0.1)
             call(2**28)
         except KeyboardInterrupt:
-            print(max(shares, default=0) < 0.5, int(call(2**20)))
+            print(all(job[_threads._DONE] < job[_threads._TASKS] / 2 for job in jobs[-1:]), int(call(2**20)))
     """).split() == ["True", str(2**20)]

@@ -56,14 +56,17 @@ def cell_ids(device: Device, places: Places, head: int = 0, named: Array | None 
     axes = Array(Storage(None), places.shape, UINT8, places.strides).merged_axes()
     if len(axes) > CELL_AXES:
         raise ValueError(f"indices has {len(axes)} axes that cannot be merged, and the limit is {CELL_AXES}")
-    walk: Any = zip(*(axes + [(1, 0)] * CELL_AXES)[:CELL_AXES], strict=True)
+    axes += [(1, 0)] * (CELL_AXES - len(axes))
+    walk: Any = zip(*axes[1:], strict=True)
     (lengths, strides), out = walk, None
     for index in places.indices:
         values = flat_integers(device, index.values.broadcast_to(places.shape))
         extra, marks = (head, named) if index is places.indices[-1] else (0, None)
         earlier, out = out, device.empty((extra + count,), position_type(places.bound))
         rule = index.length, index.stride, index.length * places.wraps, places.skipped
-        cells = Cells(values, earlier, out, marks, extra, count, *rule, lengths, strides)
+        cells = Cells(
+            values, earlier, out, marks, marks.shape[1] if marks else 0, extra, count, *rule, *axes[0], lengths, strides
+        )
         check = device.claim(Ids(values, count, index.length, may_drop=False, ascending=False))
         device.scatter.number_cells(device, cells, check, places.insists)
     return Ids(out, head + count, places.bound, may_drop=True, ascending=False)
@@ -95,7 +98,7 @@ def scatter(
         head = device.gather.rows(device, terms_of(base, present, cells), base.dtype)
     elif include_self:
         head = contiguous(device, base)
-    named = device.zeros((cells,), UINT8)
+    named = device.scatter.new_marks(device, cells, count)
     ids = cell_ids(device, places, cells * include_self, named)
     results = reduce(device, reduction, layout._replace(head=head), ids).reshape((outer, cells, width))
     if in_place or present:
