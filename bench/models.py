@@ -25,6 +25,7 @@ class GraphNetwork(Case):
     features: int
     hidden: int
     sizes = ("nodes", "edges")
+    grows = "edges"
 
     @property
     def name(self) -> str:
@@ -44,6 +45,7 @@ class Table(Case):
     lookups: int
     bags: int
     sizes = ("rows", "lookups", "bags")
+    grows = "lookups"
 
     @property
     def name(self) -> str:
@@ -61,6 +63,7 @@ class Uncoalesced(Case):
     side: int
     entries: int
     sizes = ("side", "entries")
+    grows = "entries"
 
     @property
     def name(self) -> str:
@@ -80,7 +83,8 @@ SPARSE_CASES = [Table(500_000, 32, 5000, 256), Table(10_000_000, 16, 100_000, 40
 
 
 def steps_per_turn(case: Case) -> int:
-    return 1 if getattr(case, "edges", 0) > 100_000 else 5
+    """A lone small step would find threads asleep."""
+    return min(20, 1 + 100_000 // getattr(case, case.grows))
 
 
 @contextlib.contextmanager

@@ -47,7 +47,13 @@ SUITES = {
     "Models": Suite(
         models.CASES, models.NAMES, models.prepare, calls_per_turn=models.steps_per_turn, context=models.context
     ),
-    "SparseGradients": Suite(models.SPARSE_CASES, [OURS, "PyTorch"], models.prepare_sparse, devices=["cpu"]),
+    "SparseGradients": Suite(
+        models.SPARSE_CASES,
+        [OURS, "PyTorch"],
+        models.prepare_sparse,
+        devices=["cpu"],
+        calls_per_turn=models.steps_per_turn,
+    ),
     "Variations": Suite(catalogue.VARIED, variations.NAMES, variations.prepare, "usual"),
     "Cliffs": Suite(catalogue.CLIFFS, variations.CLIFFS, variations.prepare_cliff, "usual", ["cpu"]),
     "Threads": Suite(catalogue.THREADED, threads.NAMES, devices=["cpu"], costs=threads.costs),

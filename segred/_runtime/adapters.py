@@ -85,10 +85,6 @@ class Adapter:
     def require_sparse_gradients(self, raw: Any, name: str) -> None:
         raise TypeError(f"sparse_grad=True needs {name} to be a PyTorch tensor, not of type {type(raw).__name__}")
 
-    def rows_with_sparse_gradient(self, table: Any, rows: Operand, /) -> Any:
-        """Return distinct, ascending rows of a table, whose gradient will reach it as a sparse array."""
-        raise NotImplementedError
-
     def default_setting(self, kind: str, raw: Any) -> Any:
         """Return the `Setting` of a call that gave none."""
         return self.current_setting(kind)

@@ -128,6 +128,10 @@ class Primitive(Record):
         """Tell whether an operand's own gradient depends on its values."""
         return False
 
+    def has_sparse_gradient(self) -> bool:
+        """Tell whether PyTorch gets the gradient of the first operand as a sparse tensor."""
+        return False
+
     def batched(self, size: int) -> Self:
         """If it `can_batch`, return the call for operands that have gained a first axis."""
         raise NotImplementedError

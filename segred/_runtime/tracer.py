@@ -180,8 +180,6 @@ class Tracer(Adapter):
 
     def require_sparse_gradients(self, raw: Placeholder, name: str) -> None:
         raw.home.adapter.require_sparse_gradients(raw.home.symbol.value, name)
-        if self._tracker:
-            raise Untraceable("only the library can record a sparse gradient")
 
     def place_of(self, raw: Placeholder) -> Hashable:
         return raw.home.adapter.place_of(raw.home.symbol.value)

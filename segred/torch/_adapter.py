@@ -101,9 +101,6 @@ class _Torch(Adapter):
         if not (is_direct(raw) or self.is_concrete(raw)):
             raise TypeError(f"{name} is traced, and sparse_grad=True works only in eager autograd")
 
-    def rows_with_sparse_gradient(self, table: torch.Tensor, rows: Operand) -> torch.Tensor:
-        return _sparse.SparseRows.apply(table, self.placed_like(rows, table))
-
     def reshape_result(self, raw: torch.Tensor, shape: Shape) -> torch.Tensor:
         return raw.resize_(shape)  # unlike a view, this may be changed in place
 

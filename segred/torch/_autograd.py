@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -12,6 +12,8 @@ from segred._core.arrays import Shape
 from segred._core.dtypes import DType, is_integral
 from segred._core.tracing import Symbol, Untraceable
 from segred._ops.pointwise import pushforward
+from segred._ops.reduce.primitives import Gather, Reduce
+from segred._ops.reduce.unique import on_selected_rows
 from segred._runtime.adapters import Spec
 from segred._runtime.autodiff import pullback
 from segred._runtime.dispatch import apply_all, run_form
@@ -29,6 +31,7 @@ from segred.torch._internals import (
     redispatch_below_autograd,
 )
 from segred.torch._migration import upgraded
+from segred.torch._sparse import coalesced
 from segred.torch._tensors import NUMPY_TYPES, TORCH_TYPES, device_of
 
 
@@ -41,6 +44,7 @@ class _Saving(NamedTuple):
     needs_result: bool
     unneeded_type: tuple[DType, int] | None  # its dtype and its rank
     is_ordinary: bool  # whether the gradients are real, and on their tensors' devices
+    is_sparse: bool  # whether the first tensor's gradient is
 
 
 def _saving(form: str, tensors: Sequence[torch.Tensor], result: torch.Tensor) -> _Saving:
@@ -48,17 +52,17 @@ def _saving(form: str, tensors: Sequence[torch.Tensor], result: torch.Tensor) ->
     is_ordinary = not any(
         each.is_complex() or each.is_cpu != result.is_cpu for each in (result, *itertools.compress(tensors, wanted))
     )
-    unneeded, needs_result = _what_to_save(form, wanted)
+    unneeded, needs_result, is_sparse = _what_to_save(form, wanted)
     kind = None if unneeded is None else (NUMPY_TYPES[tensors[unneeded].dtype], tensors[unneeded].ndim)
-    return _Saving(form, wanted, unneeded, needs_result, kind, is_ordinary)
+    return _Saving(form, wanted, unneeded, needs_result, kind, is_ordinary, is_sparse)
 
 
 @functools.lru_cache(1024)
-def _what_to_save(form: str, wanted: tuple[bool, ...]) -> tuple[int | None, bool]:
+def _what_to_save(form: str, wanted: tuple[bool, ...]) -> tuple[int | None, bool, bool]:
     holes: Any = collections.defaultdict(lambda: None)
     call, names = unflatten(form, holes, holes), {i: name for i, name in operands_in(form).items() if wanted[i]}
     unneeded = [i for i, name in names.items() if len(names) == 1 and not call.needs_operand(name)]
-    return unneeded[0] if unneeded else None, call.needs_result()
+    return unneeded[0] if unneeded else None, call.needs_result(), wanted[0] and call.has_sparse_gradient()
 
 
 def _save(
@@ -117,25 +121,41 @@ def _gradients(ctx: Any, cotangent: torch.Tensor) -> Sequence[torch.Tensor | Non
     tensors = cotangent if saving.is_ordinary else cotangent.conj().resolve_conj(), *ctx.saved_tensors
     key = _pullbacks, saving, *[SIGNERS[type(each)](each) for each in tensors]
     gradients = run_keyed(key, (saving, sizes, shape, *tensors), is_public=True)
-    if saving.is_ordinary:
-        return gradients
-    return [
-        None if each is None else each.conj().resolve_conj().to(device)
-        for each, device in zip(gradients, devices, strict=True)
-    ]
+    if saving.is_sparse:
+        *gradients, rows = gradients
+    if not saving.is_ordinary:
+        gradients = [
+            None if each is None else each.conj().resolve_conj().to(device)
+            for each, device in zip(gradients, devices, strict=True)
+        ]
+    if saving.is_sparse:
+        # Autograd forgets that a gradient is coalesced if it can take it over, and copies one that is still held.
+        table_shape = shape if saving.unneeded == 0 else tensors[1].shape
+        ctx.held = gradients[0] = coalesced(rows[None].to(gradients[0].device), gradients[0], table_shape)
+    return gradients
 
 
 _gradients_unwatched = torch.compiler.disable(_gradients)
 
 
 def _pullbacks(saving: _Saving, sizes: tuple[int, ...], shape: Shape, cotangent: Any, *saved: Any) -> tuple[Any, ...]:
-    """Return each tensor's gradient, or None if it is not wanted. The shape is that of the unneeded one."""
+    """Return each tensor's gradient, or None if it is not wanted. The shape is that of the unneeded one.
+
+    For a sparse gradient return its values, and last of all its rows.
+    """
     spec: Any = saving.unneeded_type and Spec(tuple(shape), saving.unneeded_type[0])
     seed, arrays = wrap(cotangent), [spec if each is None else wrap(each) for each in saved[:-1]]
     result, gradients = Spec.of(seed) if saved[-1] is None else wrap(saved[-1]), [None] * len(arrays)
     call = unflatten(saving.form, sizes, arrays).after_running(result)
+    if call.has_sparse_gradient():  # the steps of its gradients have none
+        call = call.replace(sparse_grad=False)
+    if saving.is_sparse:
+        rows, on_rows = on_selected_rows(cast(Gather | Reduce, call))
+        gradients.append(rows.raw)
     for i, name in operands_in(saving.form).items():
-        if saving.wanted[i] and (gradient := pullback(call, result, name, seed)):
+        if saving.wanted[i] and (
+            gradient := pullback(on_rows if saving.is_sparse and not i else call, result, name, seed)
+        ):
             gradients[i] = gradient.raw
         elif saving.wanted[i]:
             if isinstance(cotangent, Placeholder):

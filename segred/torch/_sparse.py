@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from segred._ops.reduce.indexing import gather
 from segred._ops.sparse.entries import Side
 
 
@@ -50,23 +49,8 @@ class _StoredValues(torch.autograd.Function):
         # Duplicates have equal gradients, and would add up in a sparse tensor. So each place gets that of its first.
         places, order = torch.add(ctx.indices[1], ctx.indices[0], alpha=ctx.shape[1]).sort(stable=True)
         firsts = order.masked_select(places.diff(prepend=places[:1] - 1) > 0)
-        return _coalesced(ctx.indices.index_select(1, firsts), gradient.index_select(0, firsts), ctx.shape)
+        return coalesced(ctx.indices.index_select(1, firsts), gradient.index_select(0, firsts), ctx.shape)
 
 
-class SparseRows(torch.autograd.Function):
-    """Distinct, ascending rows of a table. Their gradient is the values of the table's."""
-
-    @staticmethod
-    def forward(ctx: Any, table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        ctx.rows, ctx.shape = rows, table.shape
-        return gather(table, rows, validate=False)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        # Autograd forgets that a gradient is coalesced if it can take it over, and copies one that is still held.
-        ctx.held = _coalesced(ctx.rows[None], gradient, ctx.shape)
-        return ctx.held, None
-
-
-def _coalesced(indices: torch.Tensor, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+def coalesced(indices: torch.Tensor, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)

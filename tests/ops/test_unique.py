@@ -55,3 +55,9 @@ def test_bad_ids(device):
     assert [each.tolist() for each in device.call(UNIQUE, np.ones(2, np.float32), ids, validate=False)] == [[3], [1]]
     with pytest.raises(ValueError, match=r"segment_ids has shape \(2,\)"):
         device.call(UNIQUE, np.ones(3), ids)
+
+
+@pytest.mark.cuda
+def test_ids_on_the_host_beside_data_on_a_gpu(gpu):
+    present, sums = segred.unique_segment_sum(gpu.put(np.float32([1, 2, 4, 8])), np.array([9, 3, 9, 3]))
+    assert (gpu.take(present).tolist(), gpu.take(sums).tolist()) == ([3, 9], [10, 5])

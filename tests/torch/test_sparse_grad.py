@@ -20,6 +20,9 @@ LOOKUPS = {
     "mean": lambda table, put, **options: segred.sparse_segment_mean(
         table, put(INDICES), put(BAGS), weights=put(BAGS + 1), **options
     ),
+    "sum in another dtype": lambda table, put, **options: segred.sparse_segment_sum(
+        table, put(INDICES), put(BAGS), dtype="float16", **options
+    ),
     "max": lambda table, put, **options: segred.sparse_segment_max(table, put(INDICES), put(BAGS), **options),
 }
 
@@ -28,7 +31,7 @@ LOOKUPS = {
 def test_it_has_the_dense_gradients_bits(put, rng, name):
     dense, sparse = (put(wild(np.random.default_rng(1), (10, 8)), True) for _ in range(2))
     want, got = LOOKUPS[name](dense, put), LOOKUPS[name](sparse, put, sparse_grad=True)
-    seed = put(wild(rng, want.shape))
+    seed = put(wild(rng, want.shape)).to(want.dtype)
     want.backward(seed)
     got.backward(seed)
     assert torch.equal(got, want)
@@ -48,6 +51,20 @@ def test_it_trains_as_an_embedding_bag_does(put, rng, optimizer):
         optimizer.step()
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
     assert (ours != before).any(1).nonzero().ravel().tolist() == [2, 6, 8]
+
+
+def test_weights_complex_values_and_second_derivatives(put, rng):
+    table, weights = put(wild(rng, (10, 2), np.complex128), True), put(wild(rng, len(BAGS), np.complex128), True)
+
+    def gradients(**options):
+        out = segred.sparse_segment_sum(table, put(INDICES), put(BAGS), weights=weights, **options)
+        of_table, of_weights = torch.autograd.grad(out, (table, weights), out.detach(), create_graph=True)
+        dense = of_table.to_dense()
+        return of_table.is_sparse, dense, of_weights, *torch.autograd.grad(dense.abs().sum(), weights)
+
+    (is_sparse, *got), (_, *wanted) = gradients(sparse_grad=True), gradients()
+    assert is_sparse
+    torch.testing.assert_close(got, wanted)
 
 
 def test_its_cost_does_not_grow_with_the_table():

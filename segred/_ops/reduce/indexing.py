@@ -9,7 +9,7 @@ from segred._core.settings import SEGMENTS
 from segred._ops.pointwise import copied, data_for
 from segred._ops.reduce.folds import sum_type
 from segred._ops.reduce.primitives import Gather, Reduce
-from segred._ops.reduce.unique import for_sparse_grad, ranked
+from segred._ops.reduce.unique import as_sparse_grad, ranked
 from segred._ops.segments import OffsetsToIds, Segments, ids_of
 from segred._runtime.adapters import load_adapter
 from segred._runtime.arguments import Validate, as_axis, as_count, as_dtype, as_ids_axis, as_validate, require_rank
@@ -55,8 +55,8 @@ def gather(
         raise ValueError(f"indices is a Segments of {rows.bound}, but params has {length} along axis {axis}")
     if rows.known_bound < length:  # the gradient needs more segments than it has
         rows, setting = PlainIds(apply(OffsetsToIds(rows)), length, Rule("indices")), True
-    params, rows = for_sparse_grad(sparse_grad, params, "params", rows, axis)
-    return apply(Gather(params, None, rows, axis, native(params.dtype), deterministic=setting)).raw
+    sparse_grad = as_sparse_grad(sparse_grad, params, "params", axis)
+    return apply(Gather(params, None, rows, axis, native(params.dtype), sparse_grad, deterministic=setting)).raw
 
 
 @entry

@@ -33,6 +33,7 @@ class Reduce(Segmented, stored_as="reduce"):
     weights: Operand | None = None
     rows: AnyIds | None = None
     fill: int = 0  # the bits of an empty segment's min or max
+    sparse_grad: bool = False
 
     sizes, operands = ("fill",), ("data", "weights")
 
@@ -100,6 +101,9 @@ class Reduce(Segmented, stored_as="reduce"):
         layout = Layout(weights, order, None, weights.shape[: self.axis], self.by.shape, weights.shape[self.axis + 1 :])
         dtype = native(weights.dtype)
         return device.gather.rows(device, terms_for(device, layout, dtype), dtype).reshape(weights.shape)
+
+    def has_sparse_gradient(self) -> bool:
+        return self.sparse_grad
 
     def needs_result(self) -> bool:
         return self.operation in ("min", "max")
@@ -178,12 +182,16 @@ class Gather(Primitive, stored_as="gather"):
     rows: AnyIds
     axis: int
     dtype: DType
+    sparse_grad: bool = False
 
     operands, can_batch = ("data", "weights"), True
 
     def specs(self) -> list[Spec]:
         before, after = _around(self.data, self.axis, self.rows, self.rows)
         return [Spec(before + self.rows.shape + after, self.dtype)]
+
+    def has_sparse_gradient(self) -> bool:
+        return self.sparse_grad
 
     def batched(self, size: int) -> Gather:
         return self.replace(axis=self.axis + 1)

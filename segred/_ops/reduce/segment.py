@@ -7,7 +7,7 @@ from segred._core.settings import SEGMENTS
 from segred._ops.pointwise import data_for, weights_for
 from segred._ops.reduce.folds import default_result
 from segred._ops.reduce.primitives import Reduce
-from segred._ops.reduce.unique import for_sparse_grad
+from segred._ops.reduce.unique import as_sparse_grad, selection_of
 from segred._ops.segments import ids_of
 from segred._runtime.arguments import (
     Validate,
@@ -381,12 +381,16 @@ def reduce_segments(
     operands = {"data": data, "weights": weights, "segment_ids": by.given, "indices": indices}
     require_together(operands)
     setting = resolve_mode(deterministic, list(operands.values()), SEGMENTS, exact)
-    if rows is not None:
-        data, rows = for_sparse_grad(sparse_grad, data, "data", rows)
+    sparse_grad = as_sparse_grad(sparse_grad, data, "data")
+    if rows is not None and sparse_grad and dtype is not None:  # a conversion of the table would have a dense gradient
+        selection, rows = selection_of(data, rows)
+        data, sparse_grad = apply(selection.replace(sparse_grad=True)), False
     if dtype is not None:
         weights = None if weights is None else weights_for(weights, "weights", out)
         data = data_for(data, "data", out, is_mean=operation == "mean")
-    return apply(Reduce(operation, data, out, weights, rows, fill, by=by, axis=axis, deterministic=setting)).raw
+    return apply(
+        Reduce(operation, data, out, weights, rows, fill, sparse_grad, by=by, axis=axis, deterministic=setting)
+    ).raw
 
 
 def as_segment_ids(

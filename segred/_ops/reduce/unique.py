@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from segred._core.arrays import Array
 from segred._core.device import Device
-from segred._core.dtypes import INT64, DType, position_type
+from segred._core.dtypes import INT64, DType, native, position_type
 from segred._core.layout import contiguous
 from segred._core.records import Grouping
+from segred._ops.reduce.primitives import Gather, Reduce
 from segred._ops.segments import grouping_specs
 from segred._runtime.adapters import Operand, Spec
-from segred._runtime.dispatch import apply_all
+from segred._runtime.dispatch import apply, apply_all
 from segred._runtime.ids import AnyIds, GroupedIds, PlainIds, Rule, checked_ids
-from segred._runtime.operands import as_flag, wrap
+from segred._runtime.operands import as_flag
 from segred._runtime.primitive import Primitive
 
 
@@ -24,19 +27,28 @@ def ranked(by: AnyIds, dtype: DType) -> tuple[Operand, AnyIds]:
     )
 
 
-def for_sparse_grad(
-    sparse_grad: object, table: Operand, name: str, rows: AnyIds, axis: int = 0
-) -> tuple[Operand, AnyIds]:
-    """If a sparse gradient is wanted, return only the selected rows, and ids that select the same from those."""
-    if not as_flag(sparse_grad, "sparse_grad"):
-        return table, rows
-    table.adapter.require_sparse_gradients(table.raw, name)
-    if axis:
-        raise ValueError(f"sparse_grad=True needs axis 0, not axis {axis}")
-    if table.is_concrete():
-        return table, rows
+def as_sparse_grad(value: object, table: Operand, name: str, axis: int = 0) -> bool:
+    if is_wanted := as_flag(value, "sparse_grad"):
+        table.adapter.require_sparse_gradients(table.raw, name)
+        if axis:
+            raise ValueError(f"sparse_grad=True needs axis 0, not axis {axis}")
+    return is_wanted
+
+
+def on_selected_rows(call: Gather | Reduce) -> tuple[Operand, Gather | Reduce]:
+    """Return the rows of the table that a call selects, and the same call on a table of only those.
+
+    The gradient of that table is the values of the sparse one.
+    """
+    selection, ranks = selection_of(cast(Operand, call.data), cast(AnyIds, call.rows))
+    table = apply(selection) if call.needs_operand("data") else selection.specs()[0]
+    return selection.rows.given, call.replace(data=table, rows=ranks)
+
+
+def selection_of(table: Operand, rows: AnyIds) -> tuple[Gather, AnyIds]:
+    """Return a gather of each selected row once, and ids that select the same from its result."""
     present, ranks = ranked(rows, INT64)
-    return wrap(table.adapter.rows_with_sparse_gradient(table.raw, present)), ranks
+    return Gather(table, None, PlainIds(present, table.shape[0], ranks.rule), 0, native(table.dtype)), ranks
 
 
 class Unique(Primitive, stored_as="unique"):
@@ -71,5 +83,8 @@ class Unique(Primitive, stored_as="unique"):
 
     def plan(self, device: Device) -> list[Array]:
         present, by = device.group.unique(device, checked_ids(device, self.by)[0].flat())
-        parts = (by.offsets, by.order) if isinstance(by, Grouping) else (by.values.reshape(self.by.shape),)
-        return [contiguous(device, present, self.dtype), *parts]
+        if isinstance(by, Grouping) and self.grouped:
+            return [contiguous(device, present, self.dtype), by.offsets, by.order]
+        # Ids on the host go to a GPU with the rest of their call.
+        ranks = device.group.offsets_to_ids(device, by, self.by.size) if isinstance(by, Grouping) else by.values
+        return [contiguous(device, present, self.dtype), ranks.reshape(self.by.shape)]
