@@ -78,6 +78,13 @@ def _crops(x: Inputs) -> list[Any]:
     return _with_gradients(crops, x.rows.reshape((3, 25, 40, _WIDTH)), x.boxes)
 
 
+def _scatters(x: Inputs) -> list[Any]:
+    def scatter(base: Any, rows: Any) -> Any:
+        return segred.scatter_reduce(base, x.ids, rows, reduce="mean")
+
+    return _with_gradients(scatter, segred.gather(x.rows, np.arange(_SEGMENTS)), x.rows)
+
+
 def _statistic(function: Callable[..., Any]) -> Callable[[Inputs], list[Any]]:
     return lambda x: _with_gradients(lambda rows: function(rows, x.sorted_ids, _SEGMENTS), x.rows)
 
@@ -98,6 +105,7 @@ FAMILIES = {
         lambda x: [segred.segment_sum(x.rows, x.sorted_ids, exact=True)], "ce50a31e2457a3218d627a7b1aba393e"
     ),
     "bags, gather, bincount and unique sums": Family(_lookups, "1c664f2a511c9ffabe3d051d73e71d73"),
+    "scatters, with their gradients": Family(_scatters, "9b7b5a2f72ee7ada20413244edfba55c"),
     "softmax, with its gradient": Family(_statistic(segred.segment_softmax), "52e50e47b807ce5c5a15f50573bb17bb"),
     "logsumexp, with its gradient": Family(_statistic(segred.segment_logsumexp), "3b8804eaf93be355f210717785397778"),
     "std, with its gradient": Family(_statistic(segred.segment_std), "ea10547117c847501249cc28026517dd"),

@@ -86,6 +86,12 @@ def test_one_wrong_value_in_a_training_step_is_reported(wrong, monkeypatch):
     assert "of its result differs from segred's" in "".join(report.tables(run))
 
 
+def test_a_model_is_timed_with_the_switch_and_without():
+    pytest.importorskip("torch_geometric")
+    run = runner.run(runner.Settings(pattern="^Models: (SAGE.* 2,708|table)|^SparseGradients", scale=0.01, rounds=1))
+    assert [list(each["values"]) for each in run["results"]] == [["segred", "PyTorch"]] * 5
+
+
 def test_cases_past_the_time_limit_are_named(only_numpy):
     run = runner.run(runner.Settings(pattern="^Crops", scale=0.001, seconds=-1))
     assert (run["results"], len(run["skipped"])) == ([], 6)

@@ -10,6 +10,7 @@ from oracle import bfloat16
 from segred._codegen.fold import PER_ELEMENT, PER_ROW, UNWEIGHTED, Variant
 from segred._codegen.sampling import CropVariant
 from segred._codegen.scan import ScanVariant
+from segred._codegen.scatter import CellVariant, MoveVariant
 from segred._core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, widened
 from segred._core.records import BOX_TERMS, CROPS, TAPS, TO_NEAREST, TO_ODD, Fold
 
@@ -31,6 +32,7 @@ from segred.cuda import (
     _image_grad,
     _sample,
     _scan,
+    _scatter,
     _softmax,
     _sort_pass,
 )
@@ -90,6 +92,8 @@ ORDERED = {
     "gather": lambda: _gather.gather_kernel(variant("add", UINT32, 4, indices=INT64)),
     "offsets to ids": lambda: _group.offsets_to_ids_kernel(INT32, INT32),
     "changes": lambda: _group.changes_kernel(INT64, INT32),
+    "number cells": lambda: _scatter.number_kernel(CellVariant(INT64, INT32, True, True), True),
+    "move rows": lambda: _scatter.move_kernel(MoveVariant(UINT32, 4, INT32)),
     "crops": lambda: _sample.sample_kernel(
         CropVariant(CROPS, False, Sharing(4, 32), False, 1, INT32, FLOAT16, None, None)
     ),
@@ -121,6 +125,12 @@ def test_ordered_kernels(name):
 def test_atomic_kernels(build):
     assert FLOAT_ATOMIC.search(ptx(build(variant("add", FLOAT32, 1), INT32, False), (7, 5)))
     assert "red.global.add.v4.f32" in ptx(build(variant("add", FLOAT32, 4), INT32, True))
+
+
+def test_the_hash_table_swaps_only_integers():
+    text = ptx(_group.number_kernel(INT64), (7, 5))
+    assert "atom.global.cas" in text
+    assert not re.findall(r"\.f(?:32|64)", text)
 
 
 def test_the_pattern_finds_a_fused_multiply_add():

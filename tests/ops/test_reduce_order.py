@@ -96,6 +96,14 @@ def test_weights(device, rng, row, weight, dtype):
         check_every_form(device, operation, data, ids, len(AROUND_A_RUN), weights=weights)
 
 
+@pytest.mark.parametrize(("row", "weight", "ones"), [((8,), (), (1,)), ((2, 3), (), (1, 1)), ((2, 3), (2,), (1,))])
+def test_weights_may_end_in_axes_of_one(device, rng, row, weight, ones):
+    ids, count = ids_of_lengths(AROUND_A_RUN, rng), len(AROUND_A_RUN)
+    data, weights = wild(rng, (len(ids), *row)), wild(rng, (len(ids), *weight))
+    got = device.call("unsorted_segment_mean", data, ids, count, weights=weights.reshape(weights.shape + ones))
+    assert_same_bits(got, reduce("mean", data, ids, count, weights))
+
+
 @pytest.mark.parametrize(("width", "index_type"), [(1, np.int32), (64, np.int64)])
 def test_sparse(device, rng, width, index_type):
     table, count = wild(rng, (50, width)), len(AROUND_A_RUN)
@@ -105,6 +113,9 @@ def test_sparse(device, rng, width, index_type):
     assert_same_bits(got, reduce("mean", table[indices], ids, count))
     got = device.call("sparse_segment_sum", table, indices, segred.Segments(shuffled, count), weights=weights)
     assert_same_bits(got, reduce("sum", table[indices], shuffled, count, weights))
+    for extreme in ("min", "max"):
+        got = device.call(f"sparse_segment_{extreme}", table, indices, ids, count)
+        assert_same_bits(got, reduce(extreme, table[indices], ids, count))
 
 
 @pytest.mark.parametrize("count", [1, 511, 512, 70_000, 300_000])

@@ -67,6 +67,20 @@ def test_every_form_counts_entries_in_stored_order(device, rng, dtype, columns, 
         np.testing.assert_allclose(device.call(MATMUL, *arguments, deterministic=False), want, atol=0.02)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "count", "adjoint_a", "adjoint_b"),
+    [(np.float32, 2500, False, False), (np.float32, 2500, True, True), (np.complex64, 4, False, True)],
+)
+def test_a_batch_has_the_bits_of_each_of_its_matrices(device, rng, dtype, count, adjoint_a, adjoint_b):
+    shape = 5, 7
+    values, rows, cols = entries(rng, shape, count, dtype)
+    a, b = COO(tuple(map(device.put, (values, rows, cols))), shape), wild(rng, (2, 3, shape[not adjoint_a], 8), dtype)
+    terms = (values, cols, rows) if adjoint_a else (values, rows, cols)
+    want = np.array([[product(*terms, matrix, shape[adjoint_a]) for matrix in matrices] for matrices in b])
+    assert_same_bits(device.call(MATMUL, a, b.mT.conj().copy() if adjoint_b else b, adjoint_a, adjoint_b), want)
+    assert device.call(MATMUL, a, b[:0], adjoint_a).shape == want[:0].shape
+
+
 @pytest.mark.parametrize("form", ["bsr", "coo", "csc", "csr", "dia", "dok", "lil"])
 @pytest.mark.parametrize("kind", ["array", "matrix"])
 def test_every_scipy_format(rng, form, kind):
@@ -201,7 +215,8 @@ def test_bad_products(device):
     a, b = COO((device.put(np.float32([1])), [0], [1]), (3, 2)), np.ones((2, 4), np.float32)
     for arguments, error, message in [
         ((a, b, True), ValueError, "inner dimensions 3 and 2, with adjoint_a=True"),
-        ((a, b[None]), ValueError, "b must be 1-D or 2-D"),
+        ((a, b[0, 0, ...]), ValueError, "b must be a vector, a matrix or a batch of matrices"),
+        ((a, np.ones((2, 3, 4), np.float32)), ValueError, "inner dimensions 2 and 3"),
         ((a, b, "no"), TypeError, "adjoint_a must be True or False"),
         ((b, b), TypeError, "a must be a segred.CSR"),
     ]:

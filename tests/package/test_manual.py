@@ -98,7 +98,12 @@ def test_the_tour_runs_and_draws_its_pictures(device, monkeypatch):
 
 
 def test_the_api_page_lists_every_public_signature():
-    spaces = {"": segred, "cuda.": segred.cuda, "testing.": segred.testing}
+    spaces = {
+        "": segred,
+        "cuda.": segred.cuda,
+        "testing.": segred.testing,
+        "torch.": pytest.importorskip("segred.torch"),
+    }
     names = [prefix + name for prefix, space in spaces.items() for name in space.__all__]
     lines = set()
     for name in [*names, "Segments.from_offsets", "CSR.with_values", "COO.with_values"]:
