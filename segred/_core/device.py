@@ -20,6 +20,10 @@ from segred._core.tracing import Symbol, Trace, is_same, value_of
 _FEWEST_TO_ZERO_AGAIN = 4  # each reuse of zeros costs a fill of its own, so only a loop's arrays are worth it
 
 
+class IndexOutOfRange(IndexError):
+    """A step that must not be followed by others has found a bad index, and cannot say which."""
+
+
 class DeferredRule(Protocol):
     """Words the error for a fault that a GPU found after its call had returned."""
 

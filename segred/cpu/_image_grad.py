@@ -225,9 +225,9 @@ def _scatter_kernel(variant: CropVariant, one_block: bool, position_of_entry: DT
             low, high = (middle + 1, high) if entries.offsets[middle] + middle < key else (low, middle)
         return low
 
-    pointees = {"offsets": position_of_entry, "order": position_of_entry, "grads": bits, "staged": bits}
-
-    @kernel((variant, one_block), out=FLOAT32, **pointees)
+    @kernel(
+        (variant, one_block), out=FLOAT32, offsets=position_of_entry, order=position_of_entry, grads=bits, staged=bits
+    )
     def scatter_lines(task: int, tasks: int, crops: Crops, lines: _Lines, log: _Log) -> int:
         modes, (offsets, order, line_count), strides = keep_subnormals(), lines.entries, lines.grad_strides
         counts, cells = advance(lines.counts, task * lines.counts_stride), crops.width * crops.depth

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from llvmlite.binding import ffi
 from numba import config, njit, types
 from numba.core import cgutils
 from numba.core.compiler import CompileResult
@@ -20,13 +21,10 @@ from segred._codegen.vec import I8, I64
 from segred._core.dtypes import DType
 from segred.cpu._intrinsics import OPTIONS, keep_subnormals, restore_modes
 
-# A child that inherited this lock from another thread could never compile.
+# A child that inherited either lock from another thread could never compile. A fork takes the last one first.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
+    for _lock in (ffi.lib._lock._lock, global_compiler_lock):
+        os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def _rebuilt(context: Any, payload: tuple[Any, ...]) -> CompileResult:

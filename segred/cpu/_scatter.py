@@ -14,7 +14,7 @@ from segred._codegen.scatter import (
     plan_move,
 )
 from segred._core.arrays import Array
-from segred._core.device import Check, Device
+from segred._core.device import Check, Device, IndexOutOfRange
 from segred._core.dtypes import UINT8
 from segred._core.records import Cells
 from segred._core.tracing import maximum, minimum
@@ -34,11 +34,11 @@ def new_marks(device: Device, cells: int, count: int) -> Array:
 
 
 def number_cells(device: Device, cells: Cells, check: Check | None, insists: bool) -> None:
-    """If it `insists`, an index out of range is an `IndexError` before any later step has run."""
+    """If it `insists`, an index out of range is an error before any later step has run."""
     threads = cells.named.shape[0] if cells.named else _launch.thread_count(device, cells.count * _WORK_PER_INDEX)
     step = _launch.run(device, _number_kernel(cell_variant(cells)), threads, threads, cells, check=check)
     if insists and device.read(step):
-        raise IndexError("an index is out of range")
+        raise IndexOutOfRange
 
 
 @functools.cache

@@ -26,6 +26,7 @@ from segred.torch import _operators
 from segred.torch._internals import (
     bare_apply,
     dynamo_callback,
+    hold_until_backward_ends,
     is_forward_mode_on,
     only_backends_follow,
     redispatch_below_autograd,
@@ -131,7 +132,8 @@ def _gradients(ctx: Any, cotangent: torch.Tensor) -> Sequence[torch.Tensor | Non
     if saving.is_sparse:
         # Autograd forgets that a gradient is coalesced if it can take it over, and copies one that is still held.
         table_shape = shape if saving.unneeded == 0 else tensors[1].shape
-        ctx.held = gradients[0] = coalesced(rows[None].to(gradients[0].device), gradients[0], table_shape)
+        gradients[0] = coalesced(rows[None].to(gradients[0].device), gradients[0], table_shape)
+        hold_until_backward_ends(gradients[0])
     return gradients
 
 

@@ -55,6 +55,10 @@ def bare_apply(function: type) -> Callable[..., torch.Tensor]:
     return super(torch.autograd.Function, function).apply
 
 
+def hold_until_backward_ends(tensor: torch.Tensor) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: tensor)
+
+
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep Dynamo out of a function and all that it calls. `torch.compiler.disable` would slow every call."""
     frames = _C._dynamo.eval_frame

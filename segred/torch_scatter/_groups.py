@@ -23,23 +23,25 @@ def with_trailing_axes(index: Tensor, rank: int) -> Tensor:
     return index.reshape((*index.shape, *[1] * (rank - index.ndim)))
 
 
+def lined_up(index: Tensor, dim: int, rank: int) -> Tensor:
+    return with_trailing_axes(index.reshape(*[1] * dim, index.numel()) if index.ndim == 1 else index, rank)
+
+
 class Groups:
     """The elements of `src` that meet in each element of a result. That has `size` entries along `dim`."""
 
     def __init__(self, src: Tensor, index: Tensor, dim: int, size: int | None, spare: int = 0) -> None:
         """With a `spare` of 1, the indices count from 1, and 0 and ``size + 1`` drop their elements."""
         self.src, self.dim = src, as_axis(dim, "src", tuple(src.shape))
-        lined_up = with_trailing_axes(
-            index.reshape(*[1] * self.dim, index.numel()) if index.ndim == 1 else index, src.ndim
-        )
-        if lined_up.ndim > src.ndim or any(
-            own != 1 and own != other for own, other in zip(lined_up.shape, src.shape, strict=False)
+        full = lined_up(index, self.dim, src.ndim)
+        if full.ndim > src.ndim or any(
+            own != 1 and own != other for own, other in zip(full.shape, src.shape, strict=False)
         ):
             raise ValueError(
                 f"index has shape {tuple(index.shape)}, which does not broadcast to src, "
                 f"of shape {tuple(src.shape)}, along dim {dim}"
             )
-        index = first_of_repeats(lined_up, lined_up.stride())
+        index = first_of_repeats(full, full.stride())
         if size is None:
             size = max(int(index.max()) + 1, 0) if index.numel() else 0
         self.shape = *src.shape[: self.dim], as_count(size, "dim_size"), *src.shape[self.dim + 1 :]

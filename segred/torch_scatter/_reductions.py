@@ -44,6 +44,8 @@ def extreme(groups: Groups, out: Tensor | None, is_max: bool, takes_limits: bool
     `takes_limits`, every group that has elements has a winner.
     """
     keys = groups.src.detach()
+    if keys.is_complex() or keys.dtype == torch.bool:
+        raise TypeError(f"src must hold real numbers for a min or a max, not {keys.dtype}")
     limits = (torch.finfo if keys.is_floating_point() else torch.iinfo)(keys.dtype)
     if keys.is_floating_point():
         keys = keys.nan_to_num(-math.inf if is_max else math.inf, math.inf, -math.inf)

@@ -42,6 +42,23 @@ def test_a_forked_child_has_threads_of_its_own():
     assert python(LARGE_CALL, child).split() == ["True", "True"]
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_during_a_compile_can_compile(tmp_path):
+    forking = """
+        import os, signal, threading, time, numpy as np, segred
+        job = lambda: segred.segment_sum(np.ones(3), [0, 0, 0])[0]
+        threading.Thread(target=job).start()
+        for _ in range(2):
+            time.sleep(0.1)
+            if not os.fork():
+                signal.alarm(120)
+                print(job(), flush=True)
+                os._exit(0)
+        os.wait(), os.wait()
+    """
+    assert python(forking, NUMBA_CACHE_DIR=str(tmp_path)).split() == ["3.0", "3.0"]
+
+
 TENSOR_CALL = """
 import os, threading, numpy as np, torch
 torch.set_num_threads(2)

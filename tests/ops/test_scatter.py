@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -81,6 +82,33 @@ def test_an_expanded_index_moves_whole_rows(gpu, rng):
     with vgpu.profile() as profile:
         segred.scatter_reduce(base, expanded, values)
     assert profile.peak_bytes < values.nbytes / 2
+
+
+def test_broadcast_values_are_not_expanded(rng):
+    base, ids = np.zeros((100, 512), np.float32), rng.integers(0, 100, 20_000)
+    segred.scatter_reduce(base, ids, 1.0)
+    tracemalloc.start()
+    got = segred.scatter_reduce(base, ids, 1.0)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < len(ids) * 200
+    assert got[:, -1].tolist() == np.bincount(ids).tolist()
+
+
+@pytest.mark.parametrize("reduce", ["mean", "prod", "max"])
+def test_the_gradient_of_broadcast_values(rng, reduce):
+    arguments = rng.standard_normal((3, 4)), rng.standard_normal((1, 4))
+    check_grads(lambda base, row: segred.scatter_reduce(base, [2, 0, 2], row, reduce=reduce), arguments, order=2)
+
+
+def test_a_number_that_the_base_cannot_hold_is_refused():
+    with pytest.raises(ValueError, match="values"):
+        segred.scatter_reduce(np.zeros(2, np.uint8), [0], 300, reduce="max")
+
+
+def test_any_number_of_axes(device, rng):
+    data, indices = wild(rng, (2, 1) * 6), rng.integers(0, 2, (2,) * 12)
+    assert_same_bits(device.call("take_along_axis", data, indices, 0), np.take_along_axis(data, indices, 0))
 
 
 def test_values_broadcast_and_convert(device):

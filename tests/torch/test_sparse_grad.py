@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -65,6 +68,16 @@ def test_weights_complex_values_and_second_derivatives(put, rng):
     (is_sparse, *got), (_, *wanted) = gradients(sparse_grad=True), gradients()
     assert is_sparse
     torch.testing.assert_close(got, wanted)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_the_graph_does_not_hold_the_gradient():
+    table = torch.ones(5, 2, requires_grad=True)
+    (segred.gather(table, torch.tensor([1, 1]), sparse_grad=True) ** 2).sum().backward(create_graph=True)
+    table.grad, watched = None, weakref.ref(table)
+    del table
+    gc.collect()
+    assert watched() is None
 
 
 def test_its_cost_does_not_grow_with_the_table():

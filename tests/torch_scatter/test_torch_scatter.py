@@ -174,6 +174,12 @@ def test_bad_input(tensor, call, error, message):
         call(tensor([[1.0, 2.0], [3.0, 4.0]]), tensor)
 
 
+def test_broadcast_expands_an_index_as_the_scatters_do():
+    from segred.torch_scatter.utils import broadcast
+
+    assert broadcast(torch.tensor([4, 5]), torch.ones(1, 2, 3), -2).tolist() == [[[4] * 3, [5] * 3]]
+
+
 def test_the_order_of_arguments():
     found = {
         name: " ".join(inspect.signature(getattr(torch_scatter, name)).parameters) for name in torch_scatter.__all__

@@ -5,13 +5,13 @@ from typing import Any
 
 from segred._core.arrays import Shape, broadcast_shape
 from segred._core.dtypes import native
-from segred._ops.pointwise import mapped
+from segred._ops.pointwise import converted
 from segred._ops.reduce.folds import require_order
 from segred._ops.reduce.primitives import Gather
 from segred._ops.scatter.primitives import CellIds, Scatter
 from segred._ops.scatter.steps import span_of
 from segred._runtime.adapters import Operand
-from segred._runtime.arguments import Validate, as_axis, as_validate, require_factor_type
+from segred._runtime.arguments import Validate, as_axis, as_validate, fill_bits, require_factor_type
 from segred._runtime.dispatch import apply, entry, resolve_mode
 from segred._runtime.ids import PlainIds, Rule
 from segred._runtime.operands import as_flag, as_ids, as_operand, require_together
@@ -55,7 +55,10 @@ def scatter_reduce(
            [35., 48.]])
     """
     base, indices = as_operand(base, "base"), as_ids(indices, "indices")
-    values, dtype = as_operand(values, "values", if_empty=native(base.dtype)), native(base.dtype)
+    dtype = native(base.dtype)
+    if isinstance(values, int) and dtype.kind in "iu":
+        fill_bits(values, dtype, "values")  # as in NumPy, only arrays wrap
+    values = as_operand(values, "values", if_empty=dtype)
     axis, include_self = as_axis(axis, "base", base.shape), as_flag(include_self, "include_self")
     if not isinstance(reduce, str) or reduce not in _REDUCTIONS:
         raise ValueError(f"reduce must be one of {', '.join(map(repr, _REDUCTIONS))}, not {reduce!r}")
@@ -69,8 +72,7 @@ def scatter_reduce(
     setting = resolve_mode(deterministic, [base, values, indices], exact=exact)
 
     by, rows, first = _as_rows(base, indices, shape, axis, Rule("indices", "scatter_reduce", as_validate(validate)))
-    if native(values.dtype) != dtype or not values.shape or values.shape != shape:
-        values = mapped("copy", values, dtype=dtype, shape=shape)
+    values = converted(values if values.shape else values.reshape((1,) * len(shape)), dtype)
     call = Scatter(reduce, rows, values, include_self, by=by, axis=first, deterministic=setting)
     return apply(call).reshape(base.shape).raw
 

@@ -50,10 +50,14 @@ class Scatter(Segmented, stored_as="scatter"):
 
     operation: str
     base: Operand
-    data: Operand  # of the same type
+    data: Operand  # of the same type, and broadcast to the terms' shape
     include_self: bool
 
     operands = "base", "data"
+
+    @property
+    def _terms_shape(self) -> Shape:
+        return self.base.shape[: self.axis] + self.by.shape + self.base.shape[self.axis + 1 :]
 
     def specs(self) -> list[Spec]:
         return [Spec.of(self.base)]
@@ -66,7 +70,7 @@ class Scatter(Segmented, stored_as="scatter"):
         before, after = spec.shape[: self.axis], spec.shape[self.axis + 1 :]
         base = contiguous(device, self.base.array).reshape((math.prod(before), by.bound, math.prod(after)))
         reduction = reduction_for(self.operation, spec.dtype, spec.dtype, 0, self.is_exact)._replace(floors=True)
-        layout = Layout(self.data.array, None, None, before, self.by.shape, after)
+        layout = Layout(self.data.array.broadcast_to(self._terms_shape), None, None, before, self.by.shape, after)
         places = Places.of(by.flat().values, by.bound)
         return [scatter(device, reduction, base, layout, places, self.include_self, in_place=False).reshape(spec.shape)]
 
@@ -78,6 +82,10 @@ class Scatter(Segmented, stored_as="scatter"):
 
     def derivative(self, operand: str, result: Operand) -> Chain:
         base = Spec.of(self.base)
+        if self.data.shape != self._terms_shape:
+            spread = Map("copy", self.data, None, self._terms_shape, base.dtype)
+            in_full = self.replace(data=apply(spread) if self.needs_operand("data") else spread.specs()[0])
+            return (spread.as_step("x") if operand == "data" else []) + (in_full.derivative(operand, result) or [])
         if not self.include_self and operand == "base":
             return [(Map("drop", base, self._counts(), base.shape, base.dtype), "x")]
         if not self.include_self or (self.operation, operand) == ("sum", "data"):

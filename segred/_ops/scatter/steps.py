@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from segred._core.arrays import Array, Shape, Storage
 from segred._core.device import Device
-from segred._core.dtypes import UINT8, position_type
+from segred._core.dtypes import INT32, UINT8, position_type
 from segred._core.layout import contiguous, copy, flat_integers
 from segred._core.records import CELL_AXES, Cells, Ids, terms_of
 from segred._ops.reduce.folds import Layout, Reduction, reduce
@@ -55,10 +55,11 @@ def cell_ids(device: Device, places: Places, head: int = 0, named: Array | None 
     count = math.prod(places.shape)
     axes = Array(Storage(None), places.shape, UINT8, places.strides).merged_axes()
     if len(axes) > CELL_AXES:
-        raise ValueError(f"indices has {len(axes)} axes that cannot be merged, and the limit is {CELL_AXES}")
+        return cell_ids(device, _with_fewer_axes(device, places), head, named)
     axes += [(1, 0)] * (CELL_AXES - len(axes))
-    walk: Any = zip(*axes[1:], strict=True)
-    (lengths, strides), out = walk, None
+    lengths: Any = tuple(length for length, _ in axes[1:])
+    strides: Any = tuple(stride for _, stride in axes[1:])
+    out = None
     for index in places.indices:
         values = flat_integers(device, index.values.broadcast_to(places.shape))
         extra, marks = (head, named) if index is places.indices[-1] else (0, None)
@@ -70,6 +71,16 @@ def cell_ids(device: Device, places: Places, head: int = 0, named: Array | None 
         check = device.claim(Ids(values, count, index.length, may_drop=False, ascending=False))
         device.scatter.number_cells(device, cells, check, places.insists)
     return Ids(out, head + count, places.bound, may_drop=True, ascending=False)
+
+
+def _with_fewer_axes(device: Device, places: Places) -> Places:
+    """Turn the first axes' share of each cell into one more index."""
+    first, last = slice(1 - CELL_AXES), slice(1 - CELL_AXES, None)
+    shape = places.shape[first]
+    zero = Index(device.zeros((1,) * len(shape), INT32), 1, 0)
+    shares = cell_ids(device, Places(shape, places.strides[first], [zero], places.bound)).values
+    index = Index(shares.reshape(shape + (1,) * (CELL_AXES - 1)), places.bound, 1)
+    return places._replace(strides=(0,) * len(shape) + places.strides[last], indices=[index, *places.indices])
 
 
 def scatter(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from segred._core.arrays import Array
-from segred._core.device import Device, require_room
+from segred._core.device import Device
 from segred._core.dtypes import INT32, INT64, is_integral, widened
 from segred._core.layout import contiguous, flat_integers, reshaped
 from segred._core.records import BY_COUNT, UNSCALED, Epilogue, Fold, terms_of
@@ -30,7 +30,7 @@ def _table_gradient(
     count, width, wide = indices.size, grad.shape[-1], widened(grad.dtype)
     require(grad.size == count * width if bags is None else len(grad.shape) == 2 and bags.size == count)
     require(weights is None or (weights.size == count and weights.dtype == grad.dtype))
-    require_room(device, f"the gradients of {rows} embeddings", (rows, width), grad.dtype)
+    require(rows * width * grad.dtype.itemsize <= device.capacity)
     if not (rows and width and count):
         return device.zeros((rows, width), grad.dtype)
     terms = terms_of(

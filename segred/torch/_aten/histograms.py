@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from segred._core.arrays import Array
-from segred._core.device import Device, require_room
+from segred._core.device import Device
 from segred._core.dtypes import FLOAT32, FLOAT64, LARGEST_INT
 from segred._core.layout import contiguous, flat_integers
 from segred._core.records import Epilogue, Ids, summing, terms_of
@@ -29,7 +29,7 @@ def _weighted_bins(device: Device, x: Array, weights: Array, minlength: int) -> 
     (stats,) = device.group.id_stats(device, ids)  # PyTorch waits for the result's size too
     require(stats.first_fault < 0)
     bins, dtype = maximum(stats.largest + 1, minlength), FLOAT32 if weights.dtype == FLOAT32 else FLOAT64
-    require_room(device, f"{bins} bins", (bins,), dtype)
+    require(bins * dtype.itemsize <= device.capacity)
     terms = terms_of(contiguous(device, weights, dtype).reshape((1, x.size, 1)), None, x.size)
     return device.fold.reduce(device, summing(dtype, dtype), terms, ids._replace(bound=bins), Epilogue()).reshape(
         (bins,)
@@ -46,13 +46,18 @@ def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tenso
     low, high = torch.tensor([low, high], dtype=x.dtype, device="cpu").tolist()
     require(math.isfinite(high - low) and low < high)
     # PyTorch's own steps, each rounded to the type of x. On a GPU, dividing by a number would multiply instead.
-    places = ((x - low) * bins / (x.new_full((), high) - low)).long().clamp_(max=bins - 1)
+    span = x.new_full((), high) - low
+    if (high - low) * bins * 2 < torch.finfo(x.dtype).max:
+        places = (x - low).mul_(bins).div_(span)
+    else:  # where PyTorch's steps would overflow
+        places = (x.double() - low).div_(high - low).mul_(bins)
+    places = places.to(torch.int32 if bins < 2**30 else torch.int64).clamp_(0, bins - 1)
     return _counts(places.masked_fill_(~((x >= low) & (x <= high)), -1), bins).to(x.dtype)
 
 
 @planned
 def _counts(device: Device, places: Array, bins: int) -> Array:
-    require_room(device, f"{bins} bins", (bins,), COUNTING.out)
+    require(bins * COUNTING.out.itemsize <= device.capacity)
     ids = Ids(flat_integers(device, places), places.size, bins, may_drop=True, ascending=False)
     return device.fold.reduce(device, COUNTING, ones(device, ids.count, COUNTING.data), ids, Epilogue()).reshape(
         (bins,)

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from segred._core.arrays import Array
-from segred._core.tracing import maximum, minimum
+from segred._core.device import IndexOutOfRange
 from segred._runtime.dispatch import on_placeholders
 from segred._runtime.plans import run_keyed
 from segred._runtime.signatures import SIGNERS
@@ -52,13 +51,13 @@ def planned(planner: Callable[..., Any]) -> Callable[..., Any]:
                 if (dtype := each.dtype) not in _TYPES or each.get_device() != device:
                     raise Declined
                 each = each if type(each) in _OWN_CLASSES else each.as_subclass(torch.Tensor)
-                key += dtype, each.ndim, each.is_contiguous(), device
+                key += dtype, each.ndim, each.is_contiguous(), device  # `layout_of`, without the cost of a call
             else:
                 key.append(SIGNERS[type(each)](each))
             values.append(each)
         try:
             return run_keyed(tuple(key), tuple(values))
-        except IndexError:  # an index or an axis is out of range
+        except IndexOutOfRange:
             raise Declined from None
 
     return functools.wraps(planner)(run)
@@ -67,21 +66,3 @@ def planned(planner: Callable[..., Any]) -> Callable[..., Any]:
 def into(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     """Fill the argument `out`. PyTorch resizes it, with its usual warning."""
     return torch.alias_copy(result, out=out)
-
-
-def require_writable(out: Array, *operands: Array) -> None:
-    """Decline the overlaps that PyTorch refuses. Others do no harm, since all is read before any write."""
-    require(
-        out.given_strides is None
-        or all(stride or length < 2 for length, stride in zip(out.shape, out.strides, strict=True))
-    )
-    for each in operands:
-        first, second = out.storage.address, each.storage.address
-        if maximum(first, second) < minimum(first + out.nbytes, second + each.nbytes):
-            require(not (_is_dense(out) and _is_dense(each)))
-
-
-def _is_dense(array: Array) -> bool:
-    return array.transpose(
-        *sorted(range(len(array.shape)), key=array.strides.__getitem__, reverse=True)
-    ).is_contiguous()

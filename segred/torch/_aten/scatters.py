@@ -12,8 +12,8 @@ from segred._core.device import Device
 from segred._core.dtypes import INT32, INT64
 from segred._core.layout import contiguous, copy
 from segred._ops.scatter.steps import Index
-from segred._runtime.arguments import as_axis
-from segred.torch._aten.routes import ROUTES, Kernel, into, planned, require, require_writable, route
+from segred.torch._aten.overlap import is_same_view, require_writable
+from segred.torch._aten.routes import ROUTES, Declined, Kernel, into, planned, require, route
 from segred.torch._aten.updates import update
 
 _INDEX_OPERATIONS = {"prod": "prod", "mean": "mean", "amin": "min", "amax": "max"}
@@ -42,7 +42,9 @@ def _along_dim(
     if kind == _SLICES:
         require(len(index.shape) < 2 and len(source.shape) == len(shape))
     target, index, source = (each if each.shape else each.reshape((1,)) for each in (target, index, source))
-    rank, axis = len(target.shape), as_axis(dim, "self", target.shape)
+    rank = len(target.shape)
+    require(-rank <= dim < rank)
+    axis = int(dim % rank)
     others = [i for i in range(rank) if i != axis]
     if kind == _SLICES:
         require(source.shape[axis] == index.size and all(source.shape[i] == target.shape[i] for i in others))
@@ -65,9 +67,15 @@ def _along_dim(
 
 
 def _index_add(in_place: bool, target: Tensor, dim: int, index: Tensor, source: Tensor, alpha: complex = 1) -> Any:
-    if alpha != 1 and in_place:
-        _require_writable(target, source)
-    return _along_dim(target, dim, index, source if alpha == 1 else source * alpha, _SLICES, "sum", True, in_place)
+    if alpha != 1:
+        require(source.dtype == target.dtype)
+        _require_apart(source, target if in_place else None)
+        try:
+            factor = torch.full((), alpha, dtype=source.dtype, device="cpu")
+        except RuntimeError:  # the type cannot hold it
+            raise Declined from None
+        source = source * factor
+    return _along_dim(target, dim, index, source, _SLICES, "sum", True, in_place)
 
 
 def _index_reduce(
@@ -94,8 +102,16 @@ def _scatter(in_place: bool, target: Tensor, dim: int, index: Tensor, source: Te
 
 
 @planned
-def _require_writable(device: Device, out: Array, *operands: Array) -> None:
-    require_writable(out, *operands)
+def _require_apart(device: Device, source: Array, out: Array | None, *others: Array) -> None:
+    """Decline a source of another kind than is routed, and an `out` that may not be written."""
+    if out is not None:
+        require_writable(out, source, *others)
+
+
+@planned
+def _require_same_or_apart(device: Device, out: Array, target: Array) -> None:
+    if not is_same_view(out, target):
+        require_writable(out, target)
 
 
 def _in_three_forms(kernel: Callable[..., Any]) -> tuple[Kernel, Kernel, Kernel]:
@@ -107,7 +123,8 @@ def _in_three_forms(kernel: Callable[..., Any]) -> tuple[Kernel, Kernel, Kernel]
         target: Tensor, dim: int, index: Tensor, source: Tensor, *args: Any, out: Tensor, **options: Any
     ) -> Tensor:
         require(out.dtype == target.dtype)
-        _require_writable(out, index, source)
+        _require_apart(source, out, index)
+        _require_same_or_apart(out, target)
         return into(out, kernel(False, target, dim, index, source, *args, **options))
 
     return functools.partial(kernel, False), in_place, with_out
@@ -183,7 +200,9 @@ def _with_rank(array: Array, rank: int) -> Array:
 @route("put_")
 def _put(target: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     require(accumulate and index.dtype == torch.int64 and index.numel() == source.numel())
-    _require_writable(target, index, source)
-    flat = target.reshape(-1)
-    _add_at(flat, source.reshape(-1), index.reshape(-1))
-    return target if flat.data_ptr() == target.data_ptr() else target.copy_(flat.view(target.shape))
+    _require_apart(source, target, index)
+    rows, by_axis = target.view(-1) if target.is_contiguous() else target, [index.reshape(-1)]
+    for length in reversed(rows.shape[1:]):  # the first index keeps the sign, and any excess
+        by_axis[:1] = by_axis[0] // length, by_axis[0] % length
+    _add_at(rows, source.reshape(-1), *by_axis)
+    return target

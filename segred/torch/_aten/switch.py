@@ -1,5 +1,6 @@
 """Registers the routed kernels with PyTorch's dispatcher, and takes them out again."""
 
+import collections
 import contextlib
 import threading
 import warnings
@@ -16,6 +17,8 @@ _KEYS = {"cpu": "CPU", "cuda": "CUDA"}
 
 _libraries: dict[str, torch.library.Library] = {}  # of the kinds of device that are enabled
 _lock = threading.Lock()
+# Another thread may have looked a kernel up, and be waiting for the GIL, when the dispatcher lets go of it.
+_retired: collections.deque[list[object]] = collections.deque(maxlen=1024)
 
 
 def enable(devices: str | Iterable[str] = ("cpu", "cuda")) -> contextlib.AbstractContextManager[Any]:
@@ -62,6 +65,7 @@ def _enable_only(kinds: list[Any]) -> list[str]:
         earlier = list(_libraries)
         for kind, key in _KEYS.items():
             if kind in earlier and kind not in kinds:
+                _retired.append([torch.library.get_kernel(f"aten::{name}", key) for name in ROUTES])
                 unregister(_libraries.pop(kind))
             elif kind in kinds and kind not in earlier and (kind == "cpu" or torch.cuda.device_count()):
                 _libraries[kind] = _registered(key)

@@ -1,5 +1,6 @@
 """`segred.torch.enable` itself, and all that PyTorch does around a routed kernel."""
 
+import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,6 +57,28 @@ def test_other_threads_are_routed(switch):
         assert all(pool.map(lambda _: is_routed(), range(40)))
 
 
+def test_a_kernel_outlives_the_block_in_which_another_thread_found_it():
+    toggling = """
+        import threading, time, torch, segred.torch
+        x, ids, rows, errors = torch.zeros(100, 8), torch.arange(1000) % 100, torch.ones(1000, 8), []
+        threading.excepthook = errors.append
+        def work():
+            while blocks:
+                x.index_add_(0, ids, rows)
+        with segred.torch.enable():
+            x.index_add_(0, ids, rows)
+        blocks, thread = 300, threading.Thread(target=work)
+        thread.start()
+        while blocks:
+            with segred.torch.enable():
+                blocks -= 1
+                time.sleep(0.001)
+        thread.join()
+        print(errors)
+    """
+    assert python(toggling).strip() == "[]"
+
+
 @pytest.mark.parametrize("rows", [6, 6000], ids=["all named", "few named"])
 @pytest.mark.parametrize(
     "view",
@@ -74,6 +97,72 @@ def test_an_update_of_a_view_changes_only_what_it_names(put, rng, switch, view, 
     assert tensor._version == version + 1
     np.add.at(view(torch.from_numpy(whole)).numpy(), ids, values)
     assert_same_bits(segred.to_numpy(tensor), whole)
+
+
+UPDATES = {
+    "index_add_": lambda x, ids, values: x.index_add_(0, ids, values[: len(ids) * x[0].numel()].view(-1, *x.shape[1:])),
+    "index_put_": lambda x, ids, values: x.index_put_(
+        (ids,), values[: x[0].numel()].view(x.shape[1:]), accumulate=True
+    ),
+    "put_": lambda x, ids, values: x.put_(ids * 3 - 2, values[: len(ids)], accumulate=True),
+    "scatter_add_": lambda x, ids, values: x.scatter_add_(
+        0, ids.view(-1, *[1] * (x.ndim - 1)).repeat(1, *[2] * (x.ndim - 1)), values.view(-1, *[2] * (x.ndim - 1))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.unfold(0, 3, 1),
+        lambda x: x.view(9, 3, 9, 27).permute(0, 3, 1, 2),
+        lambda x: x.view(9, 9, 9, 9)[:, :4, :4, :4].transpose(0, 2),
+        lambda x: x.view([3] * 8),
+    ],
+    ids=["windows", "channels last", "sliced", "eight axes"],
+)
+def test_an_update_reaches_each_element_of_memory_as_pytorchs_does(put, rng, outcomes, view, name):
+    ids, values, want = np.array([2, 0, 2, 1]), rng.integers(1, 99, 2**14).astype(np.float32), torch.zeros(3**8)
+    UPDATES[name](view(want), torch.from_numpy(ids), torch.from_numpy(values))
+    got = put(np.zeros(3**8, np.float32))
+    with enable(got.device.type):
+        UPDATES[name](view(got), put(ids), put(values))
+    assert got.tolist() == want.tolist()
+    assert outcomes == [True]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, ids: x.index_add(0, ids, ids, alpha=2.0),
+        lambda x, ids: x.char().index_add(0, ids, ids.char(), alpha=300),
+        lambda x, ids: torch.index_add(x[:3], 0, ids, torch.ones(3), out=x[1:4]),
+        lambda x, ids: (view := x[::2]).index_add_(0, ids, view),
+        lambda x, ids: x.view(2, 3).T.put_(ids - 7, x[:3].clone(), accumulate=True),
+        lambda x, ids: torch.bincount(ids + 2**50, x[:3]),
+    ],
+)
+def test_errors_that_pytorchs_samples_lack(call):
+    with pytest.raises((RuntimeError, IndexError)) as own:
+        call(torch.zeros(6), torch.tensor([0, 1, 0]))
+    with enable(), pytest.raises(own.type, match=re.escape(str(own.value).splitlines()[0])):
+        call(torch.zeros(6), torch.tensor([0, 1, 0]))
+
+
+@pytest.mark.parametrize(("dtype", "high"), [(torch.float16, 1000), (torch.float32, 1e38)])
+def test_a_histogram_keeps_values_whose_steps_would_overflow(switch, dtype, high):
+    counts = torch.histc(torch.tensor([0, 0.705, 0.905, 1], dtype=dtype) * high, 100)
+    assert counts.nonzero().ravel().tolist() == [0, 70, 90, 99]
+
+
+@pytest.mark.cuda
+def test_a_routed_operator_does_not_swallow_a_deferred_error(switch):
+    x, ids = torch.ones(2, device="cuda"), torch.tensor([0, 1], device="cuda")
+    segred.unsorted_segment_sum(x, ids, 1, validate="deferred")
+    torch.cuda.synchronize()
+    with pytest.raises(IndexError, match="unsorted_segment_sum"):
+        x.index_add(0, ids, x)
 
 
 def test_an_update_runs_once_as_its_sizes_change(put, rng, switch, fresh_plans):
