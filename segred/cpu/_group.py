@@ -141,7 +141,7 @@ def _spell_out(ids: NDArray[Any], offsets: NDArray[Any], order: NDArray[Any] | N
 class _Counts(NamedTuple):
     """How many of each id there are in each of some equal chunks of the ids."""
 
-    table: Pointer  # (chunks, stride)
+    table: Pointer  # (chunks, stride). After a chunk's counts come their sums over as many equal ranges of segments
     stride: int
 
 
@@ -149,12 +149,12 @@ def _counting_sort(device: Device, ids: Ids) -> Grouping:
     threads, position = _launch.thread_count(device, ids.count * _WORK_PER_ID), position_type(ids.count)
     # Each chunk has a counter for every segment, so few ids for each segment allow few chunks.
     chunks = 1 if threads == 1 else maximum(minimum(threads, ids.count // (ids.bound + _PADDING)), 1)
-    stride = ids.bound + _PADDING
+    stride = ids.bound + chunks + _PADDING
     counts = _Counts(device.zeros((chunks * stride,), position), stride)
     offsets, order = device.empty((ids.bound + 1,), position), device.zeros((ids.count,), position)
     compiled, arguments = _counting_sort_kernel(ids.values.dtype, position), (ids, counts, offsets, order)
     _launch.run(device, compiled, chunks, chunks, _COUNT, *arguments, check=device.claim(kernel_rule(ids)))
-    _launch.call(device, compiled, 0, chunks, _SCAN, *arguments)
+    _launch.run(device, compiled, chunks, chunks, _SCAN, *arguments)
     _launch.run(device, compiled, chunks, chunks, _PLACE, *arguments)
     return Grouping(offsets, order, ids.bound)
 
@@ -179,17 +179,26 @@ def _counting_sort_kernel(id_type: DType, position: DType) -> Function:
                     counters[mine + key] += 1
                 else:
                     faulty |= key >= 0
+            for part in range(chunks - 1):
+                total = 0
+                for segment in range(share(bound, part, chunks), share(bound, part + 1, chunks)):
+                    total += counters[mine + segment]
+                counters[mine + bound + part] = total
         elif step == _SCAN:
             placed = 0
-            for segment in range(bound):
+            for other in range(chunks):
+                for part in range(chunk):
+                    placed += counters[other * stride + bound + part]
+            for segment in range(share(bound, chunk, chunks), share(bound, chunk + 1, chunks)):
                 offsets[segment] = placed
                 for other in range(chunks):
                     count = counters[other * stride + segment]
                     counters[other * stride + segment] = placed
                     placed += count
-            offsets[bound] = placed
-            for place in range(placed, ids.count):
-                order[place] = ids.count - 1  # so the largest entry is the last position, as in a whole permutation
+            if chunk == chunks - 1:
+                offsets[bound] = placed
+                for place in range(placed, ids.count):
+                    order[place] = ids.count - 1  # so the largest entry is the last position, as in a permutation
         else:
             for i in range(first, last):
                 if i + _COUNTERS_AHEAD < last:
