@@ -1,8 +1,9 @@
-"""Segment reductions, sparse matmul and crop-and-resize with the same bits on every run, on CPU and GPU."""
+"""Segment reductions, sparse matmul and image sampling with the same bits on every run, on CPU and GPU."""
 
 from segred import cuda, testing
 from segred._interop.vjp import vjp
 from segred._ops.crop import crop_and_resize, crop_and_resize_grad_boxes, crop_and_resize_grad_image
+from segred._ops.grid_sample import grid_sample
 from segred._ops.reduce.indexing import bincount, gather, unique_segment_sum
 from segred._ops.reduce.segment import (
     segment_max,
@@ -25,6 +26,7 @@ from segred._ops.reduce.selected import (
     sparse_segment_sqrt_n,
     sparse_segment_sum,
 )
+from segred._ops.roi_align import roi_align
 from segred._ops.scatter.along_axis import scatter_reduce, take_along_axis
 from segred._ops.segments import Segments
 from segred._ops.sparse.matmul import sparse_dense_matmul
@@ -61,6 +63,8 @@ __all__ = [
     "cuda",
     "deterministic_mode",
     "gather",
+    "grid_sample",
+    "roi_align",
     "scatter_reduce",
     "segment_argmax",
     "segment_argmin",

@@ -88,9 +88,8 @@ def fold_arithmetic(compiler: Compiler, variant: Variant) -> Any:
         return rules.combine(fold, total, term)
 
     def unchecked_row(target: Target, terms: Any, item: Vec) -> Vec:
-        if variant.indices is None:
-            return item >> variant.row_shift
-        return terms.indices.load(item, variant.indices, 1).astype(item.dtype)
+        item >>= variant.row_shift
+        return item if variant.indices is None else terms.indices.load(item, variant.indices, 1).astype(item.dtype)
 
     def is_out_of_range(terms: Any, row: Vec) -> Vec:
         return row.bits() >= terms.data_rows.bits()

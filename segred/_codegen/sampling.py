@@ -16,7 +16,15 @@ from segred._codegen.binding import Compiler, VecType, namespace
 from segred._codegen.row_dot import Sharing, row_dots
 from segred._codegen.vec import Memory, Target, Vec, joined, where
 from segred._core.dtypes import FLOAT32, INT64, UINT32, DType
-from segred._core.records import BOX_TERMS, CROPS, TAPS, Crops
+from segred._core.samples import BOX_TERMS, TAPS, VALUES, Crops
+
+
+class Tap(NamedTuple):
+    """A pixel along one axis that a sample may read."""
+
+    used: Vec
+    pixel: Vec
+    weight: Vec
 
 
 class Position(NamedTuple):
@@ -34,11 +42,29 @@ class Position(NamedTuple):
     def if_between(self, value: Vec) -> Vec:
         return where(self.is_between, value, value.like(0))
 
-    def taps(self, nearest: bool) -> list[tuple[Vec, Vec, Vec]]:
-        """For each pixel that it may read, return whether that gets a gradient, the pixel, and its weight."""
+    def taps(self, nearest: bool) -> list[Tap]:
         if nearest:
-            return [(self.inside, where(self.fraction < 0.5, self.low, self.high), self.fraction.like(1))]
-        return [(self.inside, self.low, 1 - self.fraction), (self.inside & self.is_between, self.high, self.fraction)]
+            return [Tap(self.inside, where(self.fraction < 0.5, self.low, self.high), self.fraction.like(1))]
+        low = Tap(self.inside, self.low, 1 - self.fraction)
+        return [low, Tap(self.inside & self.is_between, self.high, self.fraction)]
+
+
+def position_at(coordinate: Vec, inside: Vec, pixels: Vec) -> Position:
+    """If it is inside, the coordinate must lie from the first pixel to the last."""
+    coordinate = where(inside, coordinate, coordinate.like(0))
+    low = coordinate.astype(INT64)
+    fraction = coordinate - low.astype(coordinate.dtype)
+    low = where(low.bits() < pixels.bits(), low, pixels - 1)  # beyond 2**24 pixels, the extent may have rounded up
+    return Position(inside, low, where(fraction > 0, low + 1, low), fraction)
+
+
+def corners(y: Position, x: Position, nearest: bool = False) -> list[tuple[Vec, Vec, Vec, Vec]]:
+    """Return the pixels that a sample reads: one, or top left, top right, bottom left and bottom right.
+
+    Each is whether it gets a gradient, its y, its x and its weight.
+    """
+    pairs = itertools.product(y.taps(nearest), x.taps(nearest))
+    return [(down.used & across.used, down.pixel, across.pixel, down.weight * across.weight) for down, across in pairs]
 
 
 def sample_spacing(first: Vec, last: Vec, pixels: Vec, samples: Vec) -> Vec:
@@ -59,11 +85,7 @@ def coordinate_of(spacing: Vec, sample: Vec) -> Vec:
 def position(spacing: Vec, sample: Vec, pixels: Vec) -> Position:
     coordinate = coordinate_of(spacing, sample)
     inside = (coordinate >= 0) & (coordinate <= _extent(pixels))  # false for the NaN that a huge box may give
-    coordinate = where(inside, coordinate, coordinate.like(0))
-    low = coordinate.astype(INT64)
-    fraction = coordinate - low.astype(FLOAT32)
-    low = where(low.bits() < pixels.bits(), low, pixels - 1)  # beyond 2**24 pixels, the extent may have rounded up
-    return Position(inside, low, where(fraction > 0, low + 1, low), fraction)
+    return position_at(coordinate, inside, pixels)
 
 
 def sensitivities(sample: Vec, pixels: Vec, samples: Vec) -> tuple[Vec, Vec]:
@@ -108,14 +130,6 @@ class _Sample(NamedTuple):
     @property
     def inside(self) -> Vec:
         return self.y.inside & self.x.inside
-
-    def corners(self, nearest: bool) -> list[tuple[Vec, Vec, Vec, Vec]]:
-        """Return the pixels that it reads: one, or top left, top right, bottom left and bottom right.
-
-        Each is whether it gets a gradient, its y, its x and its weight.
-        """
-        pairs = itertools.product(self.y.taps(nearest), self.x.taps(nearest))
-        return [(y_used & x_used, y, x, y_weight * x_weight) for (y_used, y, y_weight), (x_used, x, x_weight) in pairs]
 
 
 @functools.cache
@@ -166,16 +180,16 @@ def _motions(variant: CropVariant, crops: Any, sample: _Sample) -> list[tuple[Ve
     return motions
 
 
-def _derivative(corners: list[Vec], sample: _Sample, motions: list[tuple[Vec, Vec]]) -> Vec:
-    """Return the first or second derivative of the blend of some corners."""
-    (dy, dx), count = motions[-1], len(corners[0])
-    y_slope, x_slope = _slopes(corners, sample, motions[:-1])
+def _derivative(pixels: list[Vec], sample: _Sample, motions: list[tuple[Vec, Vec]]) -> Vec:
+    """Return the first or second derivative of the blend of the four corners."""
+    (dy, dx), count = motions[-1], len(pixels[0])
+    y_slope, x_slope = _slopes(pixels, sample, motions[:-1])
     return y_slope * dy.repeat(count) + x_slope * dx.repeat(count)
 
 
-def _slopes(corners: list[Vec], sample: _Sample, motions: list[tuple[Vec, Vec]]) -> tuple[Vec, Vec]:
+def _slopes(pixels: list[Vec], sample: _Sample, motions: list[tuple[Vec, Vec]]) -> tuple[Vec, Vec]:
     """Return the blend's slopes along y and x, or with one motion how fast they change."""
-    (top_left, top_right, bottom_left, bottom_right), count = corners, len(corners[0])
+    (top_left, top_right, bottom_left, bottom_right), count = pixels, len(pixels[0])
     if motions:
         (dy, dx), twist = motions[0], (bottom_right - bottom_left) - (top_right - top_left)
         return twist * dx.repeat(count), twist * dy.repeat(count)
@@ -186,7 +200,8 @@ def _slopes(corners: list[Vec], sample: _Sample, motions: list[tuple[Vec, Vec]])
 
 def _corner_reader(variant: CropVariant, crops: Any, sample: _Sample) -> Callable[[Vec, int], list[Vec]]:
     image = sample.image * crops.image_stride
-    starts = [image + y * crops.row_stride + x * crops.pixel_stride for _, y, x, _ in sample.corners(variant.nearest)]
+    taps = corners(sample.y, sample.x, variant.nearest)
+    starts = [image + y * crops.row_stride + x * crops.pixel_stride for _, y, x, _ in taps]
 
     def read(start: Vec, channel: Vec, count: int) -> Any:
         if variant.strided:
@@ -229,13 +244,13 @@ def _write_crop(target: Target, variant: CropVariant, crops: Any, sample: _Sampl
 
 
 def _write_taps(target: Target, variant: CropVariant, crops: Any, sample: _Sample, lane: Vec) -> None:
-    taps, first_row = sample.corners(variant.nearest), sample.image * crops.height
+    taps, first_row = corners(sample.y, sample.x, variant.nearest), sample.image * crops.height
     ids = (where(used, (first_row + y) * crops.width + x, x.like(-1)).astype(variant.ids) for used, y, x, _ in taps)
     crops.ids.store(sample.number * len(taps), joined(*ids))
     if variant.directions:
         # Element k holds an image that is 1 at corner k and 0 at the others.
-        corners = [joined(*(target.constant(k == corner, FLOAT32, 1) for k in range(4))) for corner in range(4)]
-        crops.out.store(sample.number * 4, _derivative(corners, sample, _motions(variant, crops, sample)))
+        units = [joined(*(target.constant(k == corner, FLOAT32, 1) for k in range(4))) for corner in range(4)]
+        crops.out.store(sample.number * 4, _derivative(units, sample, _motions(variant, crops, sample)))
     elif not variant.nearest:
         crops.out.store(sample.number * 4, joined(*(weight for *_, weight in taps)))
 
@@ -260,4 +275,4 @@ def _write_box_terms(target: Target, variant: CropVariant, crops: Any, sample: _
         crops.ids.store(sample.number, sample.box.astype(variant.ids))
 
 
-_JOBS = {CROPS: _write_crop, TAPS: _write_taps, BOX_TERMS: _write_box_terms}
+_JOBS = {VALUES: _write_crop, TAPS: _write_taps, BOX_TERMS: _write_box_terms}

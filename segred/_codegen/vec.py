@@ -276,6 +276,18 @@ class Vec:
         size = count // (pieces or len(self))
         return [self._shuffled(self, range(start, start + size), self.dtype) for start in range(0, count, size)]
 
+    def each_repeated(self, count: int) -> Vec:
+        """Return `count` copies of the first real value, then of the second, and so on."""
+        return self._shuffled(self, (i // count for i in range(len(self) * count)), self.dtype)
+
+    def columns(self, width: int) -> list[Vec]:
+        """Take real values for rows of `width`, and return the columns."""
+        return [self._shuffled(self, range(start, len(self), width), self.dtype) for start in range(width)]
+
+    def transposed(self, width: int) -> Vec:
+        """Take real values for rows of `width`, and return them column by column."""
+        return self._shuffled(self, (i for start in range(width) for i in range(start, len(self), width)), self.dtype)
+
     def padded(self, count: int) -> Vec:
         """Return `count` values: these, and then zeros."""
         size = self.value.type.count

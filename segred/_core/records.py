@@ -65,7 +65,7 @@ class Terms(NamedTuple):
     row_stride: int
     weight_outer_stride: int
     weight_groups: int  # a row has this many weights, each for an equal share of its columns
-    row_shift: int = 0  # without indices, 2 ** row_shift consecutive terms share a row
+    row_shift: int = 0  # 2 ** row_shift consecutive terms share a row, or an index
     head: Pointer = None  # contiguous (outer, head_rows, width): the first terms, which the rows of data follow
     head_rows: int = 0
 
@@ -158,43 +158,6 @@ class Cells(NamedTuple):
     step: int
     lengths: _PerAxis  # of their other axes, innermost first
     strides: _PerAxis
-
-
-# What the sampling kernel writes for each sample of each crop.
-CROPS = "crops"  # out: its value in each channel
-TAPS = "taps"  # ids: the pixels that it reads, or -1; out: their weights, if it is bilinear
-BOX_TERMS = "box terms"  # ids: its box; out: its share of that box's gradient
-
-
-class Crops(NamedTuple):
-    """Grids of samples in a batch of images, and the arrays that the sampling kernel reads and writes for them."""
-
-    boxes: Pointer  # contiguous (count, 4) float32
-    box_indices: Pointer
-    count: int  # type: ignore[assignment]
-    crop_height: int
-    crop_width: int
-    batch: int
-    height: int
-    width: int
-    depth: int
-    out: Pointer = None  # float32
-    ids: Pointer = None
-    fill: int = 0  # the bits of a sample outside the image
-    pixels: Pointer = None  # aligned and native, as are the grads
-    image_stride: int = 0  # in elements, as are the next
-    row_stride: int = 0
-    pixel_stride: int = 0
-    channel_stride: int = 1
-    grads: Pointer = None  # (samples, depth)
-    grad_stride: int = 0
-    # Contiguous (count, 4) float32. With one or both, each sample stands for its derivative as the boxes move that way.
-    first_direction: Pointer = None
-    second_direction: Pointer = None
-
-    @property
-    def samples(self) -> int:
-        return self.count * self.crop_height * self.crop_width
 
 
 def kernel_rule(ids: Ids) -> Ids:

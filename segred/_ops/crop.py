@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,19 +14,25 @@ from segred._core.arrays import Array, Shape
 from segred._core.device import Check, Device, require_room
 from segred._core.dtypes import FLOAT32, position_type
 from segred._core.layout import contiguous, reshaped
-from segred._core.records import BOX_TERMS, CROPS, RUN, TAPS, Crops, Epilogue, Grouping, Ids, summing, terms_of
-from segred._core.tracing import minimum
-from segred._ops.pointwise import fitted
-from segred._ops.reduce.folds import for_several_folds
+from segred._core.records import Epilogue, Ids, summing, terms_of
+from segred._core.samples import BOX_TERMS, TAPS, VALUES, Crops
+from segred._ops.taps import BoxRule, Sampled, Taps, as_real, fold_channels_last, made_of
 from segred._runtime.adapters import Operand, Spec
-from segred._runtime.arguments import DEFERRED, Validate, as_shape, as_validate, fill_bits, require_counts, require_rank
+from segred._runtime.arguments import (
+    DEFERRED,
+    Validate,
+    as_choice,
+    as_shape,
+    as_validate,
+    fill_bits,
+    require_counts,
+    require_rank,
+)
 from segred._runtime.dispatch import apply, entry, resolve_mode
-from segred._runtime.ids import PlainIds, Rule, checked_ids, explain_ids, from_earlier_call
-from segred._runtime.operands import as_ids, as_operand, require_together
-from segred._runtime.primitive import Chain, Primitive, Record, Setting
+from segred._runtime.ids import PlainIds, Rule, checked_ids, explain_ids
+from segred._runtime.operands import as_ids, require_together
+from segred._runtime.primitive import Chain, Record, Setting
 
-_CROWDED_SLAB = 256  # channels
-_COPIED_BYTES = 32  # of each sample
 _IMAGE_AXES, _CROP_AXES = "batch, height, width, depth", "boxes, crop height, crop width, depth"
 
 
@@ -151,15 +157,8 @@ def crop_and_resize_grad_boxes(
     return apply(BoxGradient(grads, image, boxes=boxes, sampling=sampling, deterministic=setting)).raw
 
 
-def _as_real(value: Any, name: str) -> Operand:
-    array = as_operand(value, name)
-    if array.dtype.kind == "c":
-        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
-    return array
-
-
 def _as_pixels(value: Any, name: str, axes: str) -> Operand:
-    array = _as_real(value, name)
+    array = as_real(value, name)
     require_rank(array, name, 4, axes)
     return array
 
@@ -181,7 +180,7 @@ def _shared(
     validate: Validate,
 ) -> tuple[Operand, Sampling, Setting]:
     """Check what the three operations have in common."""
-    boxes, box_indices = _as_real(boxes, "boxes"), as_ids(box_indices, "box_indices")
+    boxes, box_indices = as_real(boxes, "boxes"), as_ids(box_indices, "box_indices")
     if len(boxes.shape) == 1 and not boxes.size:
         boxes = boxes.reshape((0, 4))
     if boxes.shape[1:] != (4,):
@@ -189,8 +188,7 @@ def _shared(
     if box_indices.shape != boxes.shape[:1]:
         raise ValueError(f"box_indices has shape {box_indices.shape}, but boxes has shape {boxes.shape}")
     _require_sides(image_shape[1:3], f"{'image has shape' if 'image' in arrays else 'image_shape is'} {image_shape}")
-    if not isinstance(method, str) or method not in ("bilinear", "nearest"):
-        raise ValueError(f"method must be 'bilinear' or 'nearest', not {method!r}")
+    method = as_choice(method, "method", ("bilinear", "nearest"))
     images = PlainIds(box_indices, image_shape[0], Rule("box_indices", function, as_validate(validate)))
     sampling, grads = Sampling(images, crop_size, image_shape, method == "nearest"), arrays.get("grads")
     if grads is not None:
@@ -217,53 +215,17 @@ class Sampling(Record, stored_as="sampling"):
         return self.images.size, *self.crop_size, self.image_shape[3]
 
 
-class _BoxRule(NamedTuple):
-    function: str
-
-    def deferred_error(self, position: int, value: int, previous: int, bound: int) -> Exception:
-        return from_earlier_call(ValueError("boxes has a value that is not a finite float32"), self.function)
-
-
-class _Sampled(Primitive):
-    """Each of the three is a derivative of one sum over the products of grads and samples of an image."""
-
+class _Sampled(Sampled):
     boxes: Operand = field(kw_only=True)
     sampling: Sampling = field(kw_only=True)
-    # Each direction in which the boxes move turns a primitive into its derivative that way.
-    first: Operand | None = field(default=None, kw_only=True)
-    second: Operand | None = field(default=None, kw_only=True)
 
-    cotangent_is: ClassVar[str]  # the operand of the sum that the result is the derivative in
+    places_are = "boxes"
 
-    def needs_operand(self, operand: str) -> bool:
-        return operand == "boxes"
+    def degree(self) -> int:
+        return 0 if self.sampling.nearest else 2
 
-    def derivative(self, operand: str, result: Operand) -> Chain:
-        if operand != "boxes":
-            return self.as_step(operand)
-        # Between pixels a sample is bilinear in its place, so its third derivative is 0. A nearest one is constant.
-        free = [name for name in ("first", "second") if getattr(self, name) is None and name != self.cotangent_is]
-        return (
-            [(self.replace(**{free[0]: Spec.of(self.boxes)}), free[0])] if free and not self.sampling.nearest else None
-        )
-
-    def transpose(self, operand: str, cotangent: Operand) -> Operand:
-        # Each transpose is another of the three primitives, with the cotangent as its operand.
-        known = {
-            name: each
-            for name, each in (dict(self.items()) | {self.cotangent_is: cotangent}).items()
-            if name != operand
-        }
-        directions = [known[name] for name in ("first", "second") if known.get(name) is not None]
-        shared: dict[str, Any] = {name: known[name] for name in ("boxes", "sampling", "deterministic")}
-        shared |= dict(zip(("first", "second"), directions, strict=False))
-        if operand == "grads":
-            gradient = apply(Crop(known["image"], **shared))
-        elif operand == "image":
-            gradient = apply(ImageGradient(known["grads"], **shared))
-        else:
-            gradient = apply(BoxGradient(known["grads"], known["image"], **shared))
-        return fitted(gradient, getattr(self, operand))
+    def derivative_in(self, operand: str, known: dict[str, Any]) -> Sampled:
+        return made_of({"grads": Crop, "image": ImageGradient}.get(operand, BoxGradient), known)
 
     def _crops(self, device: Device) -> tuple[Crops, Check | None]:
         """Return also the check that a pass over the samples must make."""
@@ -278,7 +240,8 @@ class _Sampled(Primitive):
         check = None
         if rule.validate and crops.count:
             explain = functools.partial(self._explain, device)
-            check = device.check(Check(None, explain, _BoxRule(rule.function) if is_deferred else None))
+            deferred = BoxRule(rule.function, "a value that is not a finite float32") if is_deferred else None
+            check = device.check(Check(None, explain, deferred))
         if check and not crops.depth:  # nothing will be sampled
             centres = crops._replace(
                 crop_height=1, crop_width=1, ids=device.empty((crops.count,), indices.values.dtype)
@@ -310,7 +273,7 @@ class Crop(_Sampled, stored_as="crop"):
         out = device.empty(shape, FLOAT32)
         if out.size:
             crops = _with_pixels(device, crops, self.image.array)._replace(out=out, fill=self.fill)
-            device.sample.visit(device, CROPS, crops, self.sampling.nearest, check)
+            device.sample.visit(device, VALUES, crops, self.sampling.nearest, check)
         return [out]
 
     def derivative(self, operand: str, result: Operand) -> Chain:
@@ -328,18 +291,17 @@ class ImageGradient(_Sampled, stored_as="image gradient"):
     def plan(self, device: Device) -> list[Array]:
         shape, nearest, grads = self.sampling.image_shape, self.sampling.nearest, self.grads.array
         crops, check = self._crops(device)
-        pixels, taps = math.prod(shape[:3]), crops.samples * (1 if nearest else 4)
+        pixels = math.prod(shape[:3])
         require_room(device, f"images of image_shape {shape}", shape, FLOAT32)
         if not crops.depth:
             return [device.empty(shape, FLOAT32)]
 
         def fold_taps(grads: Array, check: Check | None) -> Array:
-            ids = device.empty((taps,), position_type(pixels))
-            weights = None if nearest else device.empty((1, taps, 1), FLOAT32)
-            device.sample.visit(device, TAPS, crops._replace(out=weights, ids=ids), nearest, check)
+            taps = Taps.allocate(device, crops.samples, 1 if nearest else 4, pixels, None if nearest else FLOAT32)
+            device.sample.visit(device, TAPS, crops._replace(out=taps.weights, ids=taps.pixels.values), nearest, check)
             if not pixels:
                 return device.empty(shape, FLOAT32)
-            return _sum_taps(device, grads, weights, Ids(ids, taps, pixels, may_drop=True, ascending=False))
+            return fold_channels_last(device, summing(grads.dtype, FLOAT32), grads, taps)
 
         if self.first is not None:
             return [fold_taps(grads, check).reshape(shape)]
@@ -369,31 +331,6 @@ class BoxGradient(_Sampled, stored_as="box gradient"):
         device.sample.visit(device, BOX_TERMS, _with_pixels(device, crops, self.image.array), False, check)
         by, fold = Ids(ids, samples, crops.count, may_drop=False, ascending=True), summing(FLOAT32, FLOAT32)
         return [device.fold.reduce(device, fold, terms_of(shares, None, samples), by, Epilogue()).reshape(shape)]
-
-
-def _sum_taps(device: Device, grads: Array, weights: Array | None, taps: Ids) -> Array:
-    def total(channels: Array, by: Ids | Grouping) -> Array:
-        rows = reshaped(device, channels, (1, math.prod(channels.shape[:3]), channels.shape[3]))
-        terms = terms_of(rows, None, taps.count, weights)._replace(row_shift=0 if weights is None else 2)
-        return device.fold.reduce(device, summing(rows.dtype, FLOAT32), terms, by, Epilogue())
-
-    depth, slab = grads.shape[3], _slab_width(grads, taps.count, taps.bound)
-    if slab >= depth:
-        return total(grads, taps)
-    grouped, out = for_several_folds(device, taps), device.empty((1, taps.bound, depth), FLOAT32)
-    for start in range(0, depth, slab):
-        count = minimum(slab, depth - start)
-        device.elementwise.assign(device, out.along(-1, start, count), total(grads.along(-1, start, count), grouped))
-    return out
-
-
-def _slab_width(grads: Array, taps: int, pixels: int) -> int:
-    """Return how many channels to fold at a time, so that the scratch for each sample stays bounded."""
-    rows = grads.try_reshape((math.prod(grads.shape[:3]), grads.shape[3]))
-    if not (rows and rows.has_readable_rows()) and any(grads.strides[:3]):
-        return _COPIED_BYTES // grads.dtype.itemsize
-    # The results of very many runs would outgrow the image.
-    return _CROWDED_SLAB if taps > RUN * pixels else grads.shape[3]
 
 
 def _with_pixels(device: Device, crops: Crops, image: Array) -> Crops:

@@ -11,9 +11,9 @@ import numpy as np
 
 from segred._core.arrays import Array, Shape
 from segred._core.device import Device
-from segred._core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, is_integral, native, widened
+from segred._core.dtypes import BOOL, FLOAT32, FLOAT64, DType, is_integral, native, widened
 from segred._core.layout import reshaped
-from segred._core.records import Epilogue, Ids, summing, terms_of
+from segred._core.records import Epilogue, summing, terms_of
 from segred._runtime.adapters import Operand, Spec
 from segred._runtime.arguments import require_factor_type
 from segred._runtime.autodiff import tangent_shares
@@ -102,10 +102,8 @@ class Collapse(Primitive, stored_as="collapse"):
             left //= count
             if is_summed and count > 1:
                 terms = terms_of(reshaped(device, x, (outer, count, left)), None, count)
-                ids = Ids(device.zeros((count,), INT32), count, 1, may_drop=False, ascending=True)
-                x = device.fold.reduce(
-                    device, summing(x.dtype, accumulator, self.is_exact, self.dtype), terms, ids, Epilogue()
-                )
+                fold = summing(x.dtype, accumulator, self.is_exact, self.dtype)
+                x = device.fold.reduce(device, fold, terms, device.group.whole(device, count), Epilogue())
             elif not is_summed:
                 outer *= count
         return [device.elementwise.apply(device, "copy", [x], x.shape, self.dtype).reshape(self.shape)]

@@ -39,6 +39,12 @@ def as_validate(value: object) -> Validate:
         raise TypeError(f"validate must be True or False, or 'deferred', not {value!r}") from None
 
 
+def as_choice(value: object, name: str, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}, not {value!r}")
+    return str(value)
+
+
 def as_offsets(value: Any, name: str) -> Operand:
     offsets = as_ids(value, name)
     if len(offsets.shape) != 1 or not offsets.size:

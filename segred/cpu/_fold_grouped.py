@@ -65,8 +65,8 @@ def _run_folder(variant: Variant, position: DType, permuted: bool, is_cached: bo
     elements_ahead = _ROW_BYTES_AHEAD // fold.data.itemsize
 
     def lists_of(terms: Any) -> list[tuple[Memory, int]]:
-        """Return the arrays with one entry for each term, and the size of an entry."""
-        indices = [] if variant.indices is None else [(terms.indices, variant.indices.itemsize)]
+        """Return the arrays with entries for the terms, and their size for each term."""
+        indices = [] if variant.indices is None else [(terms.indices, variant.indices.itemsize >> variant.row_shift)]
         return indices + [(terms.weights, fold.accumulator.itemsize)] * (variant.weighting == PER_ROW)
 
     @CPU.bind(ops.totalled)

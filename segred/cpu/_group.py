@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from segred._codegen.binding import Function
 from segred._codegen.vec import Memory, Target, Vec, where
-from segred._core.arrays import Array
+from segred._core.arrays import Array, ndarray_storage
 from segred._core.device import Check, Device, Step
 from segred._core.dtypes import INT64, DType, position_type
 from segred._core.records import Grouping, Ids, Pointer, grouping_rules, kernel_rule
@@ -35,6 +35,12 @@ def by_id(device: Device, ids: Ids) -> Grouping:
     if ids.ascending:
         return _find_boundaries(device, ids, device.claim(kernel_rule(ids)))[0]
     return _counting_sort(device, ids)
+
+
+def whole(device: Device, count: int) -> Grouping:
+    """Return the grouping of all terms in one segment."""
+    offsets = device.trace.call(np.array, (0, count), position := position_type(count))
+    return Grouping(Array(ndarray_storage(offsets), (2,), position), None, 1)
 
 
 def if_ascending(device: Device, ids: Ids) -> Grouping | None:

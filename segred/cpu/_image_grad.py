@@ -23,7 +23,8 @@ from segred._core.arrays import Array
 from segred._core.device import Check, Device
 from segred._core.dtypes import FLOAT32, INT64, UINT8, DType, position_type, unsigned
 from segred._core.layout import with_readable_rows
-from segred._core.records import RUN, TAPS, Crops, Epilogue, Fold, Grouping, Ids, Pointer, terms_of
+from segred._core.records import RUN, Epilogue, Fold, Grouping, Ids, Pointer, terms_of
+from segred._core.samples import TAPS, Crops
 from segred._core.tracing import minimum
 from segred.cpu import _fold, _group, _launch
 from segred.cpu._intrinsics import (

@@ -8,8 +8,8 @@ from segred._codegen.sampling import CropVariant, crop_arithmetic, crop_variant
 from segred._core.arrays import Array
 from segred._core.device import Check, Device
 from segred._core.layout import with_readable_rows
-from segred._core.records import BOX_TERMS, CROPS, TAPS, Crops
-from segred.cpu import _image_grad, _launch
+from segred._core.samples import BOX_TERMS, TAPS, VALUES, Crops
+from segred.cpu import _grid, _image_grad, _launch, _layout, _regions
 from segred.cpu._intrinsics import (
     CPU,
     keep_subnormals,
@@ -18,12 +18,12 @@ from segred.cpu._intrinsics import (
     vector_width_for,
 )
 from segred.cpu._jit import kernel
-from segred.cpu._layout import handled
 
 _WIDEST_VECTOR = 16
 _WORK_PER_SAMPLE, _WORK_PER_CHANNEL = 64, 16
 
-scatter_image_grad = _image_grad.scatter_image_grad
+scatter_image_grad, handled = _image_grad.scatter_image_grad, _layout.handled
+visit_grids, visit_regions = _grid.visit_grids, _regions.visit_regions
 
 
 def as_pixels(device: Device, image: Array, any_strides: bool) -> Array:
@@ -33,9 +33,9 @@ def as_pixels(device: Device, image: Array, any_strides: bool) -> Array:
 
 
 def visit(device: Device, job: str, crops: Crops, nearest: bool, check: Check | None) -> None:
-    """Write `CROPS`, `TAPS` or `BOX_TERMS`. A box that is not finite or has no image lies outside, and is a fault."""
+    """Write `VALUES`, `TAPS` or `BOX_TERMS`. A box that is not finite or has no image lies outside, and is a fault."""
     sharing = Sharing(1)
-    if job == CROPS:
+    if job == VALUES:
         sharing = Sharing(vector_width_for(crops.depth, _WIDEST_VECTOR))
     elif job == BOX_TERMS:
         sharing = lone_sharing(crops.depth)

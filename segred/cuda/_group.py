@@ -36,6 +36,22 @@ def check_ids(device: Launcher, check: Check) -> None:
         launch_id_stats(device, check.ids, None, check)
 
 
+def whole(device: Launcher, count: int) -> Grouping:
+    """Return the grouping of all terms in one segment."""
+    offsets = device.empty((2,), position_type(count))
+    device.launch(whole_kernel(offsets.dtype), 1, offsets, count)
+    return Grouping(offsets, None, 1)
+
+
+@functools.cache
+def whole_kernel(position: DType) -> Kernel:
+    @kernel(2, offsets=position)
+    def span_all(offsets: Pointer, count: int) -> None:
+        offsets[cuda.threadIdx.x] = cuda.threadIdx.x * count
+
+    return span_all
+
+
 def by_id(device: Launcher, ids: Ids, payload: Array | None = None) -> Grouping:
     """Group terms by id, dropping those out of range. A payload takes the place of the order, as its values sorted."""
     if ids.ascending:

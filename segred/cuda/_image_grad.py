@@ -23,7 +23,8 @@ from segred._core.arrays import Array
 from segred._core.device import Check
 from segred._core.dtypes import FLOAT32
 from segred._core.layout import contiguous
-from segred._core.records import RUN, TAPS, Crops, Pointer
+from segred._core.records import RUN, Pointer
+from segred._core.samples import TAPS, Crops
 from segred._core.tracing import ceil_div
 from segred.cuda import _deferred
 from segred.cuda._atomics import load_count, raise_to

@@ -67,6 +67,14 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def channels_last_format(tensor: torch.Tensor) -> torch.memory_format | None:
+    """Return the format that PyTorch's kernels take a tensor for, unless that is the contiguous one."""
+    if tensor.ndim not in (4, 5) or tensor.stride(1) > tensor.stride(-1):
+        return None
+    suggested = torch._prims_common.suggest_memory_format(tensor)
+    return None if suggested == torch.contiguous_format else suggested
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 

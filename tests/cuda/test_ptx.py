@@ -12,7 +12,8 @@ from segred._codegen.sampling import CropVariant
 from segred._codegen.scan import ScanVariant
 from segred._codegen.scatter import CellVariant, MoveVariant
 from segred._core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, widened
-from segred._core.records import BOX_TERMS, CROPS, TAPS, TO_NEAREST, TO_ODD, Fold
+from segred._core.records import TO_NEAREST, TO_ODD, Fold
+from segred._core.samples import BOX_TERMS, TAPS, VALUES
 
 pytest.importorskip("numba_cuda")
 
@@ -95,7 +96,7 @@ ORDERED = {
     "number cells": lambda: _scatter.number_kernel(CellVariant(INT64, INT32, True, True), True),
     "move rows": lambda: _scatter.move_kernel(MoveVariant(UINT32, 4, INT32)),
     "crops": lambda: _sample.sample_kernel(
-        CropVariant(CROPS, False, Sharing(4, 32), False, 1, INT32, FLOAT16, None, None)
+        CropVariant(VALUES, False, Sharing(4, 32), False, 1, INT32, FLOAT16, None, None)
     ),
     "taps": lambda: _sample.sample_kernel(CropVariant(TAPS, False, Sharing(1), False, 1, INT64, None, None, INT32)),
     "box terms": lambda: _sample.sample_kernel(

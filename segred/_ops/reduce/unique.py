@@ -22,9 +22,8 @@ def ranked(by: AnyIds, dtype: DType) -> tuple[Operand, AnyIds]:
     """Return the ids that are present, in ascending order, and ids that count among those."""
     is_grouped, rule = bool(by.given.is_on_gpu()), Rule(by.rule.argument)
     present, first, *order = apply_all(Unique(by, is_grouped, dtype))
-    return present, GroupedIds(by.shape, first, rule, order[0]) if is_grouped else PlainIds(
-        first, present.shape[0], rule
-    )
+    ranks = GroupedIds(by.shape, first, rule, order[0]) if is_grouped else PlainIds(first, present.shape[0], rule)
+    return present, ranks
 
 
 def as_sparse_grad(value: object, table: Operand, name: str, axis: int = 0) -> bool:

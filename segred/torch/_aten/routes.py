@@ -17,7 +17,7 @@ from segred._runtime.signatures import SIGNERS
 from segred.torch._tensors import NUMPY_TYPES
 
 Kernel = Callable[..., Any]
-ROUTES: dict[str, Kernel] = {}  # by the name of an overload in aten
+ROUTES: dict[str, Kernel] = {}  # by the name of an overload, with its namespace unless that is aten
 
 _OWN_CLASSES = torch.Tensor, torch.nn.Parameter
 _TYPES = NUMPY_TYPES.keys() - {torch.uint16, torch.uint32, torch.uint64}  # for those PyTorch has no scatters
@@ -34,6 +34,20 @@ def require(condition: object) -> None:
 
 def route(name: str) -> Callable[[Kernel], Kernel]:
     return functools.partial(ROUTES.setdefault, name)
+
+
+def route_gradient(name: str) -> Callable[[Kernel], Kernel]:
+    """Route an operator whose first argument is a gradient, and any form of it that fills `grad_input`."""
+
+    def decorate(kernel: Kernel) -> Kernel:
+        def filling(grad: torch.Tensor, *args: Any, grad_input: torch.Tensor) -> torch.Tensor:
+            require(grad_input.dtype == grad.dtype and grad_input.device == grad.device)
+            return into(grad_input, kernel(grad, *args))
+
+        route(f"{name}.grad_input")(filling)
+        return route(name)(kernel)
+
+    return decorate
 
 
 def planned(planner: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from segred.torch._aten import embeddings, histograms, scatters  # noqa: F401  (they enter their kernels)
+from segred.torch._aten import embeddings, histograms, resampling, sampling, scatters, sums, torchvision  # noqa: F401
 from segred.torch._aten.routes import ROUTES, Declined, Kernel
 from segred.torch._internals import hidden_from_dynamo, unregister
 
 _KEYS = {"cpu": "CPU", "cuda": "CUDA"}
 
-_libraries: dict[str, torch.library.Library] = {}  # of the kinds of device that are enabled
+_enabled: dict[str, contextlib.ExitStack] = {}  # by the kind of device: what undoes it
 _lock = threading.Lock()
 # Another thread may have looked a kernel up, and be waiting for the GIL, when the dispatcher lets go of it.
 _retired: collections.deque[list[object]] = collections.deque(maxlen=1024)
@@ -56,33 +56,45 @@ class _Restoring(contextlib.AbstractContextManager[None]):
         _enable_only(self._earlier)
 
     def __repr__(self) -> str:  # a notebook shows it
-        return f"<segred.torch is enabled for {', '.join(_libraries) or 'no device'}>"
+        return f"<segred.torch is enabled for {', '.join(_enabled) or 'no device'}>"
 
 
 def _enable_only(kinds: list[Any]) -> list[str]:
     """Return the kinds of device that were enabled."""
     with _lock:
-        earlier = list(_libraries)
+        earlier = list(_enabled)
         for kind, key in _KEYS.items():
             if kind in earlier and kind not in kinds:
-                _retired.append([torch.library.get_kernel(f"aten::{name}", key) for name in ROUTES])
-                unregister(_libraries.pop(kind))
+                _enabled.pop(kind).close()
             elif kind in kinds and kind not in earlier and (kind == "cpu" or torch.cuda.device_count()):
-                _libraries[kind] = _registered(key)
+                _enabled[kind] = _registered(key)
         return earlier
 
 
-def _registered(key: str) -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
+def _registered(key: str) -> contextlib.ExitStack:
+    undo, roi_align = contextlib.ExitStack(), torchvision.load()
+    if roi_align and key == "CUDA":
+        undo.enter_context(torchvision.without_fallback(roi_align))
+    libraries = {each: torch.library.Library(each, "IMPL") for each in ("aten", "torchvision")}
+    for library in libraries.values():
+        undo.callback(unregister, library)
+    routed = []
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, kernel in ROUTES.items():
-            library.impl(name, _or_pytorchs(kernel, name, key), key, allow_override=True)
-    return library
+            name = name if "::" in name else f"aten::{name}"
+            try:
+                own = torch.library.get_kernel(name, key)
+            except RuntimeError:  # there is no such operator here, or none for this device
+                continue
+            libraries[name.partition("::")[0]].impl(name, _or_pytorchs(kernel, own, key), key, allow_override=True)
+            routed.append(torch.library.get_kernel(name, key))
+    undo.callback(_retired.append, routed)
+    return undo
 
 
-def _or_pytorchs(kernel: Kernel, name: str, key: str) -> Kernel:
-    own, keys = torch.library.get_kernel(f"aten::{name}", key), torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+def _or_pytorchs(kernel: Kernel, own: Any, key: str) -> Kernel:
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
 
     @hidden_from_dynamo
     def routed(*args: Any, **kwargs: Any) -> Any:

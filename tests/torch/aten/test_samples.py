@@ -20,7 +20,18 @@ SCATTERS = [
     *(f"index_reduce.{reduce}" for reduce in ("prod", "mean", "amin", "amax")),
 ]
 BY_THEIR_GRADIENTS = "gather index_select take __getitem__ nn.functional.embedding nn.functional.embedding_bag".split()
-NAMES = [*SCATTERS, *BY_THEIR_GRADIENTS, "histc", "bincount"]
+VISION = [
+    *"grid_sampler_2d grid_sampler_3d _upsample_bilinear2d_aa".split(),
+    *(f"nn.functional.interpolate.{mode}" for mode in ("linear", "bilinear", "bicubic", "trilinear", "area")),
+    *(f"nn.functional.adaptive_{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)),
+    *(f"nn.functional.{name}" for name in "fractional_max_pool2d fractional_max_pool3d avg_pool3d max_pool3d".split()),
+    *(
+        f"nn.functional.{name}"
+        for name in "grid_sample pad.reflect pad.replicate pad.replicate_negative nll_loss".split()
+    ),
+]
+NAMES = [*SCATTERS, *BY_THEIR_GRADIENTS, "histc", "bincount", "cumsum", *VISION]
+HAVE_SAMPLES_THAT_ADD_NOTHING = "index_put put gather bincount cumsum nn.functional.nll_loss".split()
 OTHER_TYPES = torch.int64, torch.bfloat16, torch.bool, torch.complex64, torch.float64, torch.uint8, torch.float16
 
 
@@ -37,7 +48,8 @@ def op_db():
 def forms_of(info, sample):
     """Return the results of every form of an operator, and the gradients of the plain one."""
     first, args, kwargs = sample.input, sample.args, sample.kwargs
-    results = [info(first, *args, **kwargs)]
+    result = info(first, *args, **kwargs)
+    results = list(result) if isinstance(result, tuple) else [result]
     leaves = [each for each in (first, *args, *kwargs.values()) if getattr(each, "requires_grad", False)]
     if leaves:
         seed = torch.linspace(1, 2, results[0].numel()).to(results[0]).view(results[0].shape)
@@ -74,7 +86,7 @@ def assert_samples_agree(name, device, dtype):
 def test_samples(put, outcomes, name):
     assert_samples_agree(name, put(0).device.type, torch.int64 if name == "bincount" else torch.float32)
     assert any(outcomes)
-    assert all(outcomes) or name in ("index_put", "put", "gather", "bincount")  # which have samples that add nothing up
+    assert all(outcomes) or name in HAVE_SAMPLES_THAT_ADD_NOTHING
 
 
 @pytest.mark.parametrize("dtype", OTHER_TYPES, ids=str)
