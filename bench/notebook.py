@@ -17,7 +17,10 @@ def cells() -> list[Callable[[], Any]]:
     price, weight, score = rng.random(ROWS), rng.random(ROWS), rng.random(ROWS, np.float32)
     units, returned = rng.integers(0, 9, ROWS), rng.random(ROWS) < 0.1
     place, colour = rng.random((ROWS, 2)), rng.random((ROWS, 3), np.float32)
-    embedding, spectrum = rng.random((ROWS, 32), np.float32), np.tile(rng.random((ROWS // 100, 600), np.float32), (100, 1))
+    embedding, spectrum = (
+        rng.random((ROWS, 32), np.float32),
+        np.tile(rng.random((ROWS // 100, 600), np.float32), (100, 1)),
+    )
     return [
         lambda: segred.unsorted_segment_sum(price, store),
         lambda: segred.unsorted_segment_mean(price, store),

@@ -49,11 +49,9 @@ class Compiler:
                         return Vec(target, value, kind.element)
                     if isinstance(kind, types.CPointer):
                         return Memory(target, value)
-                    if isinstance(kind, types.BaseNamedTuple):
+                    if isinstance(kind, types.BaseTuple):
                         fields = (wrap(each, builder.extract_value(value, i)) for i, each in enumerate(kind))
-                        return kind.instance_class(*fields)
-                    if isinstance(kind, types.UniTuple):
-                        return None  # only a kernel's own code reads these
+                        return kind.instance_class(*fields) if isinstance(kind, types.BaseNamedTuple) else tuple(fields)
                     return target.scalar(context.cast(builder, value, kind, types.int64), INT64)
 
                 result = rule(target, *map(wrap, signature.args, values))
@@ -90,9 +88,7 @@ def namespace(*functions: Function, **named: object) -> Any:
     return module
 
 
-def parameter_types(
-    function: Function, pointees: Mapping[str, DType | None], pointer: type = types.CPointer
-) -> tuple[types.Type, ...]:
+def parameter_types(function: Function, pointees: Mapping[str, DType | None]) -> tuple[types.Type, ...]:
     """Type a kernel by its annotations: `int`, ints, a record, or a pointer to bytes unless `pointees` names it."""
 
     def type_of(name: str, annotation: Any) -> types.Type:
@@ -102,8 +98,8 @@ def parameter_types(
             return types.UniTuple(types.int64, len(get_args(annotation)))
         assert annotation is Pointer or hasattr(annotation, "_fields"), f"{name} has no type that a kernel takes"
         if annotation is not Pointer:
-            return types.BaseTuple.from_types(parameter_types(annotation, pointees, pointer), annotation)
-        return pointer(from_dtype(UINT8 if pointees.get(name) is None else pointees[name]))
+            return types.BaseTuple.from_types(parameter_types(annotation, pointees), annotation)
+        return types.CPointer(from_dtype(UINT8 if pointees.get(name) is None else pointees[name]))
 
     return tuple(type_of(*item) for item in inspect.get_annotations(function).items() if item[0] != "return")
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segred._codegen import exact, rules, transcendental
-from segred._codegen.binding import Compiler, namespace, quotient_of
 from segred._codegen.vec import Memory, Target, Vec, complex_from, where
 from segred._core.arrays import Array
 from segred._core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8, DType, finite_range, is_half, is_integral, widened
@@ -243,31 +242,24 @@ def plan_map(rule: str, out: Array, operands: Sequence[Array]) -> tuple[MapVaria
     )
 
 
-@functools.cache
-def map_arithmetic(compiler: Compiler, variant: MapVariant) -> Any:
-    vector_width, quotient = variant.vector_width, quotient_of(compiler)
+def row_starts(walk: Any, row: Vec) -> list[Vec]:
+    """Return where each operand's part in a row of the result begins."""
+    starts, all_strides = [row.like(0)] * _OPERANDS, (walk.x_strides, walk.y_strides, walk.z_strides)
+    for axis, length in enumerate(walk.lengths):
+        rest = row.target.choose(
+            row >= length, functools.partial(Vec.__truediv__, row, length), functools.partial(row.like, 0)
+        )
+        index, row = row - rest * length, rest
+        starts = [start + index * strides[axis] for start, strides in zip(starts, all_strides, strict=True)]
+    return starts
 
-    def row_starts(walk: Walk, row: int) -> tuple[int, int, int]:
-        x = y = z = 0
-        for axis in range(_AXES - 1):
-            rest = quotient(row, walk.lengths[axis]) if row >= walk.lengths[axis] else 0
-            index, row = row - rest * walk.lengths[axis], rest
-            x += index * walk.x_strides[axis]
-            y += index * walk.y_strides[axis]
-            z += index * walk.z_strides[axis]
-        return x, y, z
 
-    @compiler.bind()
-    def compute(target: Target, walk: Any, row: Vec, x: Vec, y: Vec, z: Vec, column: Vec) -> None:
-        def read(memory: Memory, start: Vec, dtype: DType, varies: bool) -> Vec:
-            return (
-                memory.load(start + column, dtype, vector_width)
-                if varies
-                else memory.load(start, dtype, 1).repeat(vector_width)
-            )
+def map_vector(variant: MapVariant, walk: Any, row: Vec, starts: Sequence[Vec], column: Vec) -> None:
+    def read(memory: Memory, start: Vec, dtype: DType, varies: bool) -> Vec:
+        if varies:
+            return memory.load(start + column, dtype, variant.vector_width)
+        return memory.load(start, dtype, 1).repeat(variant.vector_width)
 
-        places = zip((walk.x, walk.y, walk.z), (x, y, z), variant.operands, strict=False)
-        operands = (read(memory, start, *kind) for memory, start, kind in places)
-        walk.out.store(row * walk.width + column, _RULES[variant.rule](variant.out, *operands))
-
-    return namespace(compute, row_starts=compiler.function(row_starts))
+    places = zip((walk.x, walk.y, walk.z), starts, variant.operands, strict=False)
+    operands = (read(memory, start, *kind) for memory, start, kind in places)
+    walk.out.store(row * walk.width + column, _RULES[variant.rule](variant.out, *operands))

@@ -183,7 +183,7 @@ class _Block:
         starts, masks = [each.split() for each in offsets], [each.each_repeated(width) for each in self.used]
 
         def read(channel: Vec, *carried: Vec) -> Any:
-            plane = Memory(channel.target, images.pixels.address(channel * images.channel_stride, variant.pixels))
+            plane = images.pixels.shifted(channel * images.channel_stride, variant.pixels)
             rows = (joined(*(plane.load(at, variant.pixels, width) for at in each)) for each in starts)
             values = (each.astype(variant.coordinates) for each in rows)
             taps = [where(mask, each, each.like(0)) for mask, each in zip(masks, values, strict=True)]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,6 +119,27 @@ class Target:
         builder.position_at_end(done)
         return current
 
+    @contextlib.contextmanager
+    def as_long_as(self, test: Callable[[], Vec]) -> Iterator[None]:
+        """Return a context whose code repeats while one element is true."""
+        builder = self.builder
+        head, inside, done = (builder.append_basic_block() for _ in range(3))
+        builder.branch(head)
+        builder.position_at_end(head)
+        builder.cbranch(test().first, inside, done)
+        builder.position_at_end(inside)
+        yield
+        self.close_loop(builder.branch(head))
+        builder.position_at_end(done)
+
+    @contextlib.contextmanager
+    def counting(self, start: Vec, stop: Vec, step: int = 1) -> Iterator[Vec]:
+        """Return a context whose code runs for each number in ``range(start, stop, step)``."""
+        number = self.variable(start)
+        with self.as_long_as(lambda: number.value < stop):
+            yield number.value
+            number.value += step
+
 
 @dataclass
 class Variable:
@@ -146,6 +168,9 @@ class Memory:
     def address(self, at: Vec, dtype: DType) -> ir.Value:
         builder = self.target.builder
         return builder.gep(builder.bitcast(self.pointer, I8.as_pointer()), [(at * dtype.itemsize).first])
+
+    def shifted(self, at: Vec, dtype: DType = UINT8) -> Memory:
+        return Memory(self.target, self.address(at, dtype))
 
     def if_else(self, test: Vec, other: Memory) -> Memory:
         return Memory(self.target, self.target.builder.select(test.first, self.pointer, other.pointer))
@@ -347,6 +372,14 @@ def where(mask: Vec, if_true: Vec, if_false: Vec) -> Vec:
     if if_true.dtype.kind == "c":  # each part needs the mask
         mask = mask._shuffled(mask, (i // 2 for i in range(2 * len(mask))), BOOL)
     return Vec(mask.target, mask.target.builder.select(mask.value, if_true.value, if_false.value), if_true.dtype)
+
+
+def lesser(a: Vec, b: Vec | float) -> Vec:
+    return where(a < b, a, a.like(b))
+
+
+def greater(a: Vec, b: Vec | float) -> Vec:
+    return where(a > b, a, a.like(b))
 
 
 def joined(*pieces: Vec) -> Vec:

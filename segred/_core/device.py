@@ -232,7 +232,7 @@ class Device:
         raise NotImplementedError
 
 
-def flattened(arguments: tuple[Any, ...]) -> Iterator[Any]:
+def flattened(arguments: Sequence[Any]) -> Iterator[Any]:
     for argument in arguments:
         yield from flattened(argument) if isinstance(argument, tuple) else [argument]
 

@@ -4,6 +4,8 @@ from segred._core.arrays import Array, Shape
 from segred._core.device import Device
 from segred._core.dtypes import INT64, UINT64, DType, id_type, native
 
+_MOST_WIDENED = 1 << 20
+
 
 def copy(device: Device, array: Array, dtype: DType) -> Array:
     """Return a converted copy on the device, in C order."""
@@ -41,4 +43,6 @@ def flat_integers(device: Device, array: Array) -> Array:
     """Return integers as a contiguous row of int32 or int64. Those too large become the largest int64."""
     if native(array.dtype) == UINT64:
         return device.elementwise.apply(device, "saturate", [array], array.shape, INT64).reshape((array.size,))
-    return contiguous(device, array, id_type(array.dtype)).reshape((array.size,))
+    # Unless they are many, narrow ones take the type that NumPy's own ids have, and share its kernels.
+    is_widened = device.gpu is None and array.dtype.itemsize < 4 and array.size <= _MOST_WIDENED
+    return contiguous(device, array, INT64 if is_widened else id_type(array.dtype)).reshape((array.size,))

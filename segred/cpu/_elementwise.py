@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from segred._codegen.binding import Function
-from segred._codegen.elementwise import MapVariant, Walk, map_arithmetic, plan_map
+from segred._codegen.elementwise import MapVariant, Walk, map_vector, plan_map, row_starts
+from segred._codegen.vec import Target, Vec, lesser
 from segred._core.arrays import Array, Shape
 from segred._core.device import Device
 from segred._core.dtypes import DType
 from segred._core.layout import contiguous
 from segred.cpu import _launch, _transpose
-from segred.cpu._intrinsics import CPU, clamp, keep_subnormals, restore_modes, share, vector_width_for
-from segred.cpu._jit import kernel
+from segred.cpu._intrinsics import over_share, vector_width_for
+from segred.cpu._jit import Kernel
 from segred.cpu._layout import handled
+from segred.cpu._routine import routine
 
 _WIDEST_VECTOR = 16  # two AVX2 registers of float32, whose chains of steps overlap
 _WORK_PER_ELEMENT = 12
@@ -46,18 +47,16 @@ def apply(device: Device, rule: str, operands: Sequence[Array], shape: Shape, dt
 
 
 @functools.cache
-def _map_kernel(variant: MapVariant) -> Function:
-    steps, vector_width = map_arithmetic(CPU, variant), variant.vector_width
+def _map_kernel(variant: MapVariant) -> Kernel:
+    vector_width = variant.vector_width
 
-    @kernel(variant)
-    def map_rows(task: int, tasks: int, walk: Walk) -> int:
-        modes, blocks = keep_subnormals(), (walk.width + vector_width - 1) // vector_width
-        low, high = share(walk.rows * blocks, task, tasks), share(walk.rows * blocks, task + 1, tasks)
-        for row in range(low // blocks, (high + blocks - 1) // blocks):
-            x, y, z = steps.row_starts(walk, row)
-            for block in range(clamp(low - row * blocks, 0, blocks), clamp(high - row * blocks, 0, blocks)):
-                steps.compute(walk, row, x, y, z, clamp(block * vector_width, 0, walk.width - vector_width))
-        restore_modes(modes)
-        return 0
+    @routine(variant, walk=Walk)
+    def map_rows(target: Target, task: Vec, tasks: Vec, walk: Any) -> None:
+        def map_blocks(row: Vec, start: Vec, stop: Vec) -> None:
+            starts = row_starts(walk, row)
+            with target.counting(start, stop) as block:
+                map_vector(variant, walk, row, starts, lesser(block * vector_width, walk.width - vector_width))
+
+        over_share(walk.rows, (walk.width + (vector_width - 1)) / vector_width, task, tasks, map_blocks)
 
     return map_rows

@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from segred._codegen.binding import Function
 from segred._codegen.exact_fallback import Fallback, exact_fallback_step, plan_exact_fallback
 from segred._codegen.fold import Variant, variant_for
 from segred._core.arrays import Array
@@ -15,7 +14,7 @@ from segred._core.records import Epilogue, Fold, Grouping, Ids, Terms, segment_c
 from segred._core.tracing import ceil_div, minimum
 from segred.cpu import _fold_grouped, _fold_scatter, _group, _launch, _partition
 from segred.cpu._intrinsics import CPU, keep_subnormals, restore_modes, share
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 from segred.cpu._layout import handled, readable, swapped
 
 _WORK_PER_ELEMENT = 32
@@ -89,7 +88,7 @@ def _fold_unsorted(device: Device, fold: Fold, terms: Terms, ids: Ids, epilogue:
 
 
 @functools.cache
-def _exact_fallback_kernel(variant: Variant, position: DType) -> Function:
+def _exact_fallback_kernel(variant: Variant, position: DType) -> Kernel:
     recompute = exact_fallback_step(CPU, variant, position)
 
     @kernel(variant, offsets=position)

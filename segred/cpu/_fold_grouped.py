@@ -1,14 +1,15 @@
 """Folds grouped terms on the CPU, a block of columns at a time with its totals in vector registers."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from numba import int64
 
 from segred._codegen import rules, runs
-from segred._codegen.binding import Function, name_variant
+from segred._codegen.binding import Function
 from segred._codegen.fold import PER_ROW, Variant, fold_arithmetic, packed_variant, stretch_of
-from segred._codegen.vec import Memory, Target, Vec, where
+from segred._codegen.vec import Memory, Target, Vec, lesser, where
 from segred._core.arrays import Array
 from segred._core.device import Device
 from segred._core.dtypes import INT64, UINT8, DType
@@ -19,15 +20,18 @@ from segred.cpu._intrinsics import (
     CACHE_LINE,
     CPU,
     add_and_fetch,
-    keep_subnormals,
+    call_kernel,
+    over_columns,
     prefetch,
     register_bytes,
-    restore_modes,
     share,
     vector_width_for,
 )
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
+from segred.cpu._mirror import as_minimum, mirrored
+from segred.cpu._routine import routine
 
+_SHORT, _RUNS, _CLOSE = range(3)  # the kinds of step
 _ROWS_AHEAD, _ROW_BYTES_AHEAD, _LIST_BYTES_AHEAD = 16, 40 << 10, 1 << 10
 _WORK_PER_ROW = 16
 _CACHED_BYTES, _CACHED_SCALAR_BYTES, _FEWEST_REUSES = 3 << 16, 4 << 20, 16
@@ -49,14 +53,74 @@ def fold_grouped(device: Device, fold: Fold, terms: Terms, grouping: Grouping, e
     partials = device.empty((terms.outer, slots, blocks, vector_width * fold.total_bytes), UINT8) if slots else None
     arrivals = device.zeros((terms.outer, slots, panels), INT64) if slots else None
 
-    variant, is_permuted = packed_variant(fold, terms, vector_width), grouping.order is not None
-    compiled = _fold_kernel(variant, grouping.offsets.dtype, is_permuted, is_cached, is_same(blocks, 1))
+    fold, mirror = as_minimum(fold)
+    variant, position = packed_variant(fold, terms, vector_width), grouping.offsets.dtype
+    steps = _step_routine(variant, position, grouping.order is not None, is_cached, is_same(blocks, 1))
     work = terms.outer * (terms.count + grouping.segments) * (terms.width * fold.data.itemsize + _WORK_PER_ROW)
-    sharing = stretch, blocks, panels, slots
-    _launch.spread(device, compiled, work, terms, grouping, epilogue, out, *sharing, partials, arrivals)
+    job = _Job(terms, grouping, epilogue, out, mirror, stretch, blocks, partials)
+    _launch.spread(device, _share_kernel(position), work, steps, job, panels, slots, arrivals)
+
+
+class _Job(NamedTuple):
+    terms: Terms
+    grouping: Grouping
+    epilogue: Epilogue
+    out: Pointer
+    mirror: int
+    stretch: int
+    blocks: int  # vectors in a row
+    partials: Pointer  # (outer, slots, blocks) totals
+
+
+class _Step(NamedTuple):
+    kind: int
+    outer_index: int
+    first_block: int
+    stop_block: int
+    segment: int
+    slot: int
+    start: int
+    stop: int  # a segment, a position, or a count
+
+
+@CPU.bind(int64)
+def _take_step(target: Target, steps: Vec, job: Any, step: Any) -> Vec:
+    return call_kernel(steps, (job, step))
 
 
 @functools.cache
+def _share_kernel(position: DType) -> Kernel:
+    @kernel(offsets=position, arrivals=INT64)
+    def fold_share(task: int, tasks: int, steps: int, job: _Job, panels: int, slots: int, arrivals: Pointer) -> int:
+        """Walk the runs of a task's share. All that depends on the fold's types is in the routine `steps`."""
+        offsets, _, segments = job.grouping
+        keys = job.terms.count + segments
+        total = job.terms.outer * panels * keys
+        low, high = share(total, task, tasks), share(total, task + 1, tasks)
+        for sweep in range(low // keys, (high + keys - 1) // keys):
+            outer_index, panel = sweep // panels, sweep % panels
+            place = outer_index, share(job.blocks, panel, panels), share(job.blocks, panel + 1, panels)
+            segment, start = _first_run(offsets, segments, low - sweep * keys)
+            stop_segment, stop = _first_run(offsets, segments, high - sweep * keys)
+            while segment < stop_segment or start < stop:
+                origin = int64(offsets[segment])
+                count = offsets[segment + 1] - origin
+                if count <= RUN:
+                    segment = _take_step(steps, job, (_SHORT, place, segment, 0, 0, stop_segment))
+                    start = int64(offsets[segment])
+                    continue
+                # This task has the segment's positions from start to end, and whichever completes it closes it.
+                end = origin + count if segment < stop_segment else stop
+                slot = outer_index * slots + _first_slot(segment, origin)
+                _take_step(steps, job, (_RUNS, place, segment, slot + (start - origin) // RUN, start, end))
+                if add_and_fetch(arrivals, slot * panels + panel, end - start) == count:
+                    _take_step(steps, job, (_CLOSE, place, segment, slot, 0, count))
+                segment, start = segment + 1, end
+        return 0
+
+    return fold_share
+
+
 def _run_folder(variant: Variant, position: DType, permuted: bool, is_cached: bool) -> Function:
     ops, vector_width, fold = fold_arithmetic(CPU, variant), variant.vector_width, variant.fold
     block_bytes = vector_width * fold.data.itemsize
@@ -69,11 +133,9 @@ def _run_folder(variant: Variant, position: DType, permuted: bool, is_cached: bo
         indices = [] if variant.indices is None else [(terms.indices, variant.indices.itemsize >> variant.row_shift)]
         return indices + [(terms.weights, fold.accumulator.itemsize)] * (variant.weighting == PER_ROW)
 
-    @CPU.bind(ops.totalled)
-    def fold_run(
-        target: Target, terms: Any, order: Memory, last: Vec, outer_index: Vec, start: Vec, stop: Vec, column: Vec
-    ) -> Vec:
+    def fold_run(job: Any, last: Vec, outer_index: Vec, start: Vec, stop: Vec, column: Vec) -> Vec:
         """Fold one block of the positions from `start` to `stop`, and ask for later ones as far as `last`."""
+        target, terms, order = last.target, job.terms, job.grouping.order
         outer_index, column = (outer_index.like(0), outer_index.like(0)) if variant.packed else (outer_index, column)
         group = ops.weight_group.rule(target, terms, column)
         lead = where(stop + 3 * rows_ahead <= last, last.like(rows_ahead), last.like(0))
@@ -99,7 +161,8 @@ def _run_folder(variant: Variant, position: DType, permuted: bool, is_cached: bo
             # Out of order, a term's index and its weight miss the cache as its row does.
             for entries, size in lists_of(terms) if permuted else ():
                 prefetch.rule(target, entries, item_at(i + lead * 3) * size)
-            return [rules.combine(fold, total, ops.term.rule(target, terms, outer_index, item_at(i), column, group))]
+            term = ops.term.rule(target, terms, outer_index, item_at(i), column, group)
+            return [rules.combine(fold, total, mirrored(fold, term, job.mirror))]
 
         # In order, the processor's own prefetching falls behind, as the rows' misses crowd it out.
         for entries, size in () if permuted else lists_of(terms):
@@ -107,148 +170,104 @@ def _run_folder(variant: Variant, position: DType, permuted: bool, is_cached: bo
                 prefetch.rule(target, entries, start * size + (_LIST_BYTES_AHEAD + line * CACHE_LINE))
         return target.loop(start, stop, 1, add, ops.identity.rule(target))[0]
 
-    folder: Function = fold_run
-    return folder
+    return fold_run
 
 
 @functools.cache
-def _short_segment_folder(variant: Variant, position: DType, permuted: bool, is_cached: bool) -> Function:
-    ops, fold_run = fold_arithmetic(CPU, variant), _run_folder(variant, position, permuted, is_cached)
-    vector_width = variant.vector_width
-
-    def fold_short_segments(
-        terms: Terms, grouping: Grouping, epilogue: Epilogue, out: Pointer, outer_index: int, segment: int, stop: int
-    ) -> int:
-        """Return the first segment that is long, or else `stop`."""
-        offsets, order, segments = grouping
-        origin, last = int64(offsets[segment]), offsets[segments] - 1
-        while segment < stop:
-            end = int64(offsets[segment + 1])
-            if end - origin > RUN:
-                break
-            total = fold_run(terms, order, last, outer_index, origin, end, 0)
-            ops.finish(out, (outer_index * segments + segment) * vector_width, total, end - origin, epilogue)
-            segment, origin = segment + 1, end
-        return segment
-
-    name_variant(fold_short_segments, (variant, position, permuted, is_cached))
-    folder: Function = CPU.function(fold_short_segments)
-    return folder
-
-
-@functools.cache
-def _fold_kernel(variant: Variant, position: DType, permuted: bool, is_cached: bool, one_block: bool) -> Function:
-    ops, vector_width = fold_arithmetic(CPU, variant), variant.vector_width
-    fold_run, fold_levels = _run_folder(variant, position, permuted, is_cached), _level_folder(variant)
-    fold_short_segments = _short_segment_folder(variant, position, permuted, is_cached)
+def _step_routine(variant: Variant, position: DType, permuted: bool, is_cached: bool, one_block: bool) -> Kernel:
+    ops, vector_width, fold = fold_arithmetic(CPU, variant), variant.vector_width, variant.fold
+    fold_run = _run_folder(variant, position, permuted, is_cached)
     # One narrow total is a single chain of dependent operations. Four runs at once hide their latency.
-    interleaves = vector_width * variant.fold.total_bytes <= 16 and not permuted
+    interleaves = vector_width * fold.total_bytes <= 16 and not permuted
 
-    @kernel((variant, permuted, is_cached, one_block), offsets=position, order=position, arrivals=INT64)
-    def fold(
-        task: int,
-        tasks: int,
-        terms: Terms,
-        grouping: Grouping,
-        epilogue: Epilogue,
-        out: Pointer,
-        stretch: int,
-        blocks: int,
-        panels: int,
-        slots: int,
-        partials: Pointer,
-        arrivals: Pointer,
-    ) -> int:
-        modes = keep_subnormals()
-        offsets, order, segments = grouping
-        keys, last_position = terms.count + segments, offsets[segments] - 1
-        low, high = share(terms.outer * panels * keys, task, tasks), share(terms.outer * panels * keys, task + 1, tasks)
-        for sweep in range(low // keys, (high + keys - 1) // keys):
-            outer_index, panel = sweep // panels, sweep % panels
-            first_block, stop_block = share(blocks, panel, panels), share(blocks, panel + 1, panels)
-            segment, start = _first_run(offsets, segments, low - sweep * keys)
-            stop_segment, stop = _first_run(offsets, segments, high - sweep * keys)
-            while segment < stop_segment or start < stop:
-                # A short segment of one block costs less than the bookkeeping below, so those have a loop of their own.
-                if one_block:
-                    following = fold_short_segments(terms, grouping, epilogue, out, outer_index, segment, stop_segment)
-                    segment, start = following, int64(offsets[following]) if following > segment else start
-                if segment == stop_segment and start >= stop:
-                    break
-                # This task has the segment's positions from start to end. A long segment may have others.
-                origin = int64(offsets[segment])
-                count = offsets[segment + 1] - origin
-                end = origin + count if segment < stop_segment else stop
-                out_row = (outer_index * segments + segment) * terms.width
-                slot = outer_index * slots + _first_slot(segment, origin) if count > RUN else 0
+    @routine((variant, position, permuted, is_cached, one_block), job=_Job, step=_Step)
+    def take_step(target: Target, job: Any, step: Any) -> Vec:
+        terms, (offsets, _, segments), outer_index = job.terms, job.grouping, step.outer_index
+        nothing, zero, segment = ops.identity.rule(target), segments.like(0), target.variable(step.segment)
+        width, stretch, blocks = (
+            (zero + each for each in (vector_width, vector_width, 1))
+            if one_block
+            else (terms.width, job.stretch, job.blocks)
+        )
 
-                run, closing = start, False
-                while True:
-                    step = 4 * RUN if interleaves and end - run >= 4 * RUN else RUN
-                    run_end = run + step if run + step < end else end
-                    column, stretch_end = first_block * vector_width, stretch
-                    for block in range(first_block, stop_block):
-                        # A stretch's last block overlaps the one before, so that none needs a mask.
-                        if column + vector_width > stretch_end:
-                            column = stretch_end - vector_width
-                        group = ops.weight_group(terms, column)
-                        total = ops.identity()
-                        if closing:
-                            total = fold_levels(
-                                partials, (slot * blocks + block) * vector_width, blocks * vector_width, count
+        def offset(number: Vec) -> Vec:
+            return offsets.load(number, position, 1).astype(INT64)
+
+        def over_blocks(body: Callable[[Vec, Vec], None]) -> None:
+            if one_block:
+                return body(zero, zero)
+            block = target.variable(step.first_block)
+            stop = where(step.stop_block < blocks, step.stop_block * vector_width, width)
+            with over_columns(vector_width, stop, stretch, step.first_block * vector_width) as column:
+                body(block.value, column)
+                block.value += 1
+
+        def partial(run: Vec, block: Vec) -> Vec:
+            return ((step.slot + run) * blocks + block) * vector_width
+
+        def finish(column: Vec, total: Vec, count: Vec) -> None:
+            at = (outer_index * segments + segment.value) * width + column
+            ops.finish.rule(target, job.out, at, mirrored(fold, total, job.mirror), count, job.epilogue)
+
+        def fold_short_segments() -> None:
+            """Go on until a segment is long."""
+            stop, origin = target.variable(step.stop), target.variable(offset(step.segment))
+            with target.as_long_as(lambda: segment.value < stop.value):
+                start, end = origin.value, offset(segment.value + 1)
+                with target.either(end - start <= RUN, likely=True) as (is_short, is_long):
+                    with is_short:
+                        over_blocks(
+                            lambda _, column: finish(
+                                column, fold_run(job, last, outer_index, start, end, column), end - start
                             )
-                        elif interleaves and step > RUN:
-                            second = third = fourth = total
-                            for i in range(run, run + RUN):
-                                total = ops.combine(total, ops.term(terms, outer_index, i, column, group))
-                                second = ops.combine(second, ops.term(terms, outer_index, i + RUN, column, group))
-                                third = ops.combine(third, ops.term(terms, outer_index, i + 2 * RUN, column, group))
-                                fourth = ops.combine(fourth, ops.term(terms, outer_index, i + 3 * RUN, column, group))
-                            base = ((slot + (run - origin) // RUN) * blocks + block) * vector_width
-                            ops.store(partials, base + blocks * vector_width, second)
-                            ops.store(partials, base + 2 * blocks * vector_width, third)
-                            ops.store(partials, base + 3 * blocks * vector_width, fourth)
-                        else:
-                            total = fold_run(terms, order, last_position, outer_index, run, run_end, column)
-                        if count <= RUN or closing:
-                            ops.finish(out, out_row + column, total, count, epilogue)
-                        else:
-                            ops.store(partials, ((slot + (run - origin) // RUN) * blocks + block) * vector_width, total)
-                        column += vector_width
-                        if column == stretch_end:
-                            stretch_end += stretch
-                    run = run_end
-                    if run == end:
-                        # Whichever task completes a long segment goes round once more to close it.
-                        if (
-                            count <= RUN
-                            or closing
-                            or add_and_fetch(arrivals, slot * panels + panel, end - start) < count
-                        ):
-                            break
-                        closing = True
-                segment, start = segment + 1, end
-        restore_modes(modes)
-        return 0
+                        )
+                        segment.value, origin.value = segment.value + 1, end
+                    with is_long:
+                        stop.value = segment.value
 
-    return fold
+        def fold_four_runs(start: Vec, block: Vec, column: Vec) -> None:
+            group = ops.weight_group.rule(target, terms, column)
 
+            def add(i: Vec, *totals: Vec) -> list[Vec]:
+                values = (ops.term.rule(target, terms, outer_index, i + k * RUN, column, group) for k in range(4))
+                return [
+                    rules.combine(fold, total, mirrored(fold, each, job.mirror))
+                    for total, each in zip(totals, values, strict=True)
+                ]
 
-@functools.cache
-def _level_folder(variant: Variant) -> Function:
-    ops = fold_arithmetic(CPU, variant)
+            for k, total in enumerate(target.loop(start, start + RUN, 1, add, *[nothing] * 4)):
+                ops.store.rule(target, job.partials, partial((start - step.start) / RUN + k, block), total)
 
-    def fold_levels(partials: Pointer, first: int, stride: int, count: int) -> Any:
-        """Fold the runs of a segment of `count` terms, storing each level over the beginning of the one below."""
-        total, level = ops.load(partials, first), (count + RUN - 1) // RUN
-        while level > 1:
-            for i in range(level):
-                total = ops.combine(total if i % RUN else ops.identity(), ops.load(partials, first + i * stride))
-                if i % RUN == RUN - 1 or i == level - 1:
-                    ops.store(partials, first + i // RUN * stride, total)
-            level = (level + RUN - 1) // RUN
-        return total
+        def fold_one_run(start: Vec, block: Vec, column: Vec) -> None:
+            total = fold_run(job, last, outer_index, start, lesser(start + RUN, step.stop), column)
+            ops.store.rule(target, job.partials, partial((start - step.start) / RUN, block), total)
 
-    name_variant(fold_levels, variant)
-    folder: Function = CPU.function(fold_levels)
-    return folder
+        def fold_runs() -> None:
+            middle = step.start + (step.stop - step.start & -4 * RUN) if interleaves else step.start
+            if interleaves:
+                with target.counting(step.start, middle, 4 * RUN) as start:
+                    over_blocks(functools.partial(fold_four_runs, start))
+            with target.counting(middle, step.stop, RUN) as start:
+                over_blocks(functools.partial(fold_one_run, start))
+
+        def close(block: Vec, column: Vec) -> None:
+            """Fold the runs of a segment of `step.stop` terms, storing each level over the start of the one below."""
+
+            def add(run: Vec, total: Vec) -> list[Vec]:
+                return [rules.combine(fold, total, ops.load.rule(target, job.partials, partial(run, block)))]
+
+            level = target.variable((step.stop + (RUN - 1)) / RUN)
+            with target.as_long_as(lambda: level.value > 1):
+                with target.counting(zero, level.value, RUN) as first:
+                    (total,) = target.loop(first, lesser(first + RUN, level.value), 1, add, nothing)
+                    ops.store.rule(target, job.partials, partial(first / RUN, block), total)
+                level.value = (level.value + (RUN - 1)) / RUN
+            finish(column, ops.load.rule(target, job.partials, partial(zero, block)), step.stop)
+
+        last = offset(segments) - 1
+        for kind, take in ((_SHORT, fold_short_segments), (_RUNS, fold_runs), (_CLOSE, lambda: over_blocks(close))):
+            with target.when(step.kind.equals(kind)):
+                take()
+        return segment.value
+
+    return take_step

@@ -14,12 +14,10 @@ are first partitioned into ranges of segments, and one thread takes all the step
 import functools
 from typing import Any, NamedTuple
 
-from numba import int64
-
 from segred._codegen import rules
-from segred._codegen.binding import Function, name_variant
+from segred._codegen.binding import Function
 from segred._codegen.fold import Variant, fold_arithmetic, packed_variant, stretch_of
-from segred._codegen.vec import Memory, Target, Vec, joined, where
+from segred._codegen.vec import Memory, Target, Vec, greater, joined, lesser, where
 from segred._core.arrays import Array
 from segred._core.device import Device
 from segred._core.dtypes import INT64, UINT8, UINT32, DType, is_half, position_type
@@ -30,17 +28,17 @@ from segred.cpu._intrinsics import (
     CACHE_LINE,
     CPU,
     add_and_fetch,
-    advance,
+    call_kernel,
     clamp,
     in_batches,
-    keep_subnormals,
     prefetch,
-    restore_modes,
     share,
 )
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel
+from segred.cpu._mirror import as_minimum, mirrored
 from segred.cpu._open_runs import pusher
 from segred.cpu._partition import Ranges
+from segred.cpu._routine import routine
 
 _ANY_WIDTH_BYTES = 32
 _THREADS_FOR_A_SORT = 4
@@ -117,174 +115,190 @@ def fold_scatter(
             levels=levels,
         )
     misses_cache = not in_ranges and ids.bound * row_bytes > _CACHED_BYTES
-    variant = packed_variant(fold._replace(data=terms.data.dtype), terms._replace(head=None), width)
-    compiled = _scatter_kernel(variant, ids.values.dtype, position, count_type, misses_cache, in_ranges)
-    arguments, check = (terms, ids, epilogue, out, scratch, ranges), device.claim(kernel_rule(ids))
+    fold, mirror = as_minimum(fold._replace(data=terms.data.dtype))
+    variant, id_type = packed_variant(fold, terms._replace(head=None), width), ids.values.dtype
+    compiled = _scatter_kernel(variant, id_type, position, misses_cache, in_ranges)
+    counter, check = _counting_kernel(id_type, count_type, misses_cache), device.claim(kernel_rule(ids))
+    arguments = _Job(terms, ids, epilogue, out, scratch, mirror, counter, count_type.itemsize), ranges
     _launch.run(
         device, compiled, ranges.count if in_ranges else adders + (threads > 1), threads, *arguments, check=check
     )
 
 
+class _Job(NamedTuple):
+    terms: Terms
+    ids: Ids
+    epilogue: Epilogue
+    out: Pointer
+    scratch: _Scratch
+    mirror: int
+    counter: Kernel
+    count_bytes: int
+
+
+def _of_range(variant: Variant, position: DType, id_type: DType, job: Any, ranges: Any, number: Vec) -> Any:
+    """Return a range's part of the job, as if it were all."""
+    fold, width, scratch = variant.fold, variant.vector_width, job.scratch
+    (start, end), first = ranges.starts.load(number, INT64, 2).split(), number << ranges.bits
+    cell, stop, row_bytes = first + number * _RANGE_GAP, start / RUN, width * fold.total_bytes
+    long_segment = lesser(stop, cell)
+    own = scratch._replace(
+        counts=scratch.counts.shifted(cell),
+        stops=scratch.stops.shifted(number * (_FIRST_STOP + _RANGE_GAP) + stop * 2, INT64),
+        totals=scratch.totals.shifted(cell * row_bytes),
+        log=scratch.log.shifted(stop * row_bytes),
+        long_segment_of=scratch.long_segment_of.shifted(cell, position),
+        owners=scratch.owners.shifted(long_segment * _OWNER_FIELDS, INT64),
+        level_totals=scratch.level_totals.shifted(long_segment * scratch.levels * row_bytes),
+    )
+    bound = lesser(job.ids.bound - first, number.like(1) << ranges.bits)
+    return job._replace(
+        terms=job.terms._replace(data=job.terms.data.shifted(start * width, fold.data)),
+        ids=job.ids._replace(values=job.ids.values.shifted(start, id_type), count=end - start, bound=bound),
+        out=job.out.shifted(first * width, fold.out),
+        scratch=own,
+    )
+
+
 @functools.cache
-def _range_finder(variant: Variant) -> Function:
-    fold, width = variant.fold, variant.vector_width
-    data_bytes, row_bytes, out_bytes = (
-        width * each for each in (fold.data.itemsize, fold.total_bytes, fold.out.itemsize)
-    )
-
-    def of_range(
-        number: int, ranges: Ranges, terms: Terms, ids: Ids, out: Pointer, scratch: _Scratch
-    ) -> tuple[Any, ...]:
-        """Return a range's part of each, as if it were all."""
-        start, first = ranges.starts[number], number << ranges.bits
-        count, bound = ranges.starts[number + 1] - start, clamp(ids.bound - first, 0, 1 << ranges.bits)
-        cell, stop = first + number * _RANGE_GAP, start // RUN
-        long_segment = clamp(stop, 0, cell)
-        own = _Scratch(
-            advance(scratch.counts, cell),
-            advance(scratch.stops, number * (_FIRST_STOP + _RANGE_GAP) + 2 * stop),
-            advance(scratch.totals, cell * row_bytes),
-            advance(scratch.log, stop * row_bytes),
-            advance(scratch.long_segment_of, cell),
-            advance(scratch.owners, long_segment * _OWNER_FIELDS),
-            advance(scratch.level_totals, long_segment * scratch.levels * row_bytes),
-            scratch.most_long_segments,
-            scratch.levels,
-        )
-        rows = Terms(advance(terms.data, start * data_bytes), *terms[1:])
-        return rows, Ids(advance(ids.values, start), count, bound, *ids[3:]), advance(out, first * out_bytes), own
-
-    name_variant(of_range, variant)
-    finder: Function = CPU.function(of_range)
-    return finder
-
-
-@functools.cache
-def _scatter_kernel(
-    variant: Variant, id_type: DType, position: DType, count_type: DType, prefetches: bool, in_ranges: bool
-) -> Function:
-    fold, ops, width = variant.fold, fold_arithmetic(CPU, variant), variant.vector_width
-    row_bytes, in_place, of_range = (
-        width * fold.total_bytes,
-        _is_in_place(fold) and not in_ranges,
-        _range_finder(variant),
-    )
-    only_converts = fold.combine in ("add", "multiply") and not fold.exact
-    batch_ops = fold_arithmetic(CPU, variant._replace(vector_width=_BATCH))
-    out_bytes = fold.out.itemsize
-    count, add_rows, push = (
-        _counter(id_type, count_type, prefetches),
-        _row_adder(variant, id_type, prefetches),
-        pusher(variant),
-    )
-
-    @kernel(
-        (variant, prefetches),
-        values=id_type,
-        counts=count_type,
-        stops=INT64,
-        starts=INT64,
-        long_segment_of=position,
-        owners=INT64,
-    )
-    def scatter_rows(
-        task: int,
-        tasks: int,
-        terms: Terms,
-        ids: Ids,
-        epilogue: Epilogue,
-        out: Pointer,
-        scratch: _Scratch,
-        ranges: Ranges,
-    ) -> int:
+def _scatter_kernel(variant: Variant, id_type: DType, position: DType, prefetches: bool, in_ranges: bool) -> Kernel:
+    @routine((variant, id_type, position, prefetches, in_ranges), job=_Job, ranges=Ranges)
+    def scatter_rows(target: Target, task: Vec, tasks: Vec, job: Any, ranges: Any) -> Vec:
         if in_ranges:
-            terms, ids, out, scratch = of_range(task, ranges, terms, ids, out, scratch)
-            tasks = 1
-        # Count. Tasks take their roles as they start, so none waits for a count that Ctrl-C kept from beginning.
-        task = add_and_fetch(scratch.stops, _STARTED, 1) - 1
-        faulty = count(ids, scratch.counts, scratch.stops) if task == 0 else False
-        if task == 0 and tasks > 1:
-            return faulty
-        modes, adder, adders = keep_subnormals(), clamp(task - 1, 0, task), clamp(tasks - 1, 1, tasks)
-        bound, stops, log = ids.bound, scratch.stops, advance(scratch.log, adder * (ids.count // RUN) * row_bytes)
-        long_segment_of = advance(scratch.long_segment_of, adder * bound)
-        owners = advance(scratch.owners, adder * scratch.most_long_segments * _OWNER_FIELDS)
-        level_totals = advance(scratch.level_totals, adder * scratch.most_long_segments * scratch.levels * row_bytes)
-        for outer_index in range(share(terms.outer, adder, adders), share(terms.outer, adder + 1, adders)):
-            totals = (
-                advance(out, outer_index * bound * row_bytes)
-                if in_place
-                else advance(scratch.totals, adder * bound * row_bytes)
-            )
-            for segment in range(bound):
-                ops.store(totals, segment * width, ops.identity())
-
-            # Add.
-            start = counted = listed = passed = used = 0
-            while start < ids.count:
-                if start == counted:
-                    counted = clamp(add_and_fetch(stops, _COUNTED, 0), 0, ids.count)
-                    listed = add_and_fetch(stops, _LISTED, 0)
-                prefetch(stops, 16 * passed + _STOP_BYTES_AHEAD)  # from the other thread's cache
-                full = stops[_FIRST_STOP + 2 * passed] if passed < listed else -1
-                stop = clamp(full if 0 <= full <= counted else counted, start, start + _IDS_PER_REPORT)
-                stop = terms.head_rows if start < terms.head_rows < stop else stop
-                add_rows(terms, ids, totals, outer_index, start, stop)
-                start = stop
-                if stop == full:
-                    at = stops[_FIRST_STOP + 2 * passed + 1] * width
-                    ops.store(log, passed * width, ops.load(totals, at))
-                    ops.store(totals, at, ops.identity())
-                    passed += 1
-
-            # Merge.
-            for entry in range(passed):
-                key = stops[_FIRST_STOP + 2 * entry + 1]
-                if not long_segment_of[key]:
-                    owners[used * _OWNER_FIELDS + _KEY], owners[used * _OWNER_FIELDS + _FULL_RUNS] = key, 0
-                    long_segment_of[key] = used = used + 1
-                long_segment = long_segment_of[key] - 1
-                full_runs = long_segment * _OWNER_FIELDS + _FULL_RUNS
-                push(
-                    level_totals,
-                    long_segment * scratch.levels * width,
-                    width,
-                    owners[full_runs],
-                    ops.load(log, entry * width),
+            job, tasks = _of_range(variant, position, id_type, job, ranges, task), tasks.like(1)
+        # Tasks take their roles as they start, so none waits for a count that Ctrl-C kept from beginning.
+        task = add_and_fetch.rule(target, job.scratch.stops, task.like(_STARTED), task.like(1)) - 1
+        counting = job.ids, job.scratch.counts, job.scratch.stops
+        faulty = target.choose(task.equals(0), lambda: call_kernel(job.counter, counting), lambda: task.like(0))
+        with target.when((task > 0) | tasks.equals(1)):
+            number, adders = greater(task - 1, 0), greater(tasks - 1, 1)
+            first, stop = (share.rule(target, job.terms.outer, each, adders) for each in (number, number + 1))
+            with target.counting(first, stop) as outer_index:
+                adder = _Adder(
+                    variant, position, _is_in_place(variant.fold) and not in_ranges, job, number, outer_index
                 )
-                owners[full_runs] += 1
-
-            # Close.
-            for long_segment in range(used):
-                key, level_at = owners[long_segment * _OWNER_FIELDS + _KEY], long_segment * scratch.levels * width
-                length = owners[long_segment * _OWNER_FIELDS + _FULL_RUNS] * RUN + scratch.counts[key]
-                total, level, pending = ops.load(totals, key * width), (length + RUN - 1) // RUN, length % RUN > 0
-                while True:
-                    if pending:
-                        push(level_totals, level_at, width, level - 1, total)
-                    total = ops.load(level_totals, level_at)
-                    if level <= RUN:
-                        break
-                    level_at, level, pending = level_at + width, (level + RUN - 1) // RUN, True
-                ops.store(totals, key * width, total)
-
-            # Finish.
-            finished, result = 0, advance(out, outer_index * bound * width * out_bytes)
-            if only_converts and epilogue.scaling == UNSCALED:
-                finished = bound if in_place else bound & -_BATCH
-                for at in range(0, 0 if in_place else finished * width, _BATCH):
-                    batch_ops.finish(result, at, batch_ops.load(totals, at), 1, epilogue)
-            for segment in range(finished, bound):
-                length = int64(scratch.counts[segment])
-                if used and long_segment_of[segment]:
-                    length += owners[(long_segment_of[segment] - 1) * _OWNER_FIELDS + _FULL_RUNS] * RUN
-                ops.finish(result, segment * width, ops.load(totals, segment * width), length, epilogue)
-            for long_segment in range(used):
-                long_segment_of[owners[long_segment * _OWNER_FIELDS + _KEY]] = 0
-        restore_modes(modes)
+                long_segments = adder.merge(adder.add(_row_adder(variant, id_type, prefetches)))
+                adder.close(long_segments)
+                adder.finish(long_segments)
         return faulty
 
     return scatter_rows
+
+
+class _Adder:
+    """Writes the steps after the count, for one index of the outer axis."""
+
+    def __init__(
+        self, variant: Variant, position: DType, in_place: bool, job: Any, number: Vec, outer_index: Vec
+    ) -> None:
+        self._variant, self._position, self._in_place, self._job = variant, position, in_place, job
+        self._ops, self._width, self._outer_index = fold_arithmetic(CPU, variant), variant.vector_width, outer_index
+        self._target, self._zero, self._push = number.target, number.like(0), pusher(variant).rule
+        scratch, bound, row_bytes = job.scratch, job.ids.bound, variant.vector_width * variant.fold.total_bytes
+        self._results = job.out.shifted(outer_index * bound * self._width, variant.fold.out)
+        self._totals = self._results if in_place else scratch.totals.shifted(number * bound * row_bytes)
+        self._log = scratch.log.shifted(number * (job.ids.count / RUN) * row_bytes)
+        self._long_segment_of = scratch.long_segment_of.shifted(number * bound, position)
+        self._owners = scratch.owners.shifted(number * scratch.most_long_segments * _OWNER_FIELDS, INT64)
+        self._level_totals = scratch.level_totals.shifted(
+            number * scratch.most_long_segments * scratch.levels * row_bytes
+        )
+
+    def _load(self, totals: Memory, row: Vec) -> Vec:
+        return self._ops.load.rule(self._target, totals, row * self._width)
+
+    def _store(self, totals: Memory, row: Vec, total: Vec) -> None:
+        self._ops.store.rule(self._target, totals, row * self._width, total)
+
+    def _stop(self, entry: Vec, field: int) -> Vec:
+        return self._job.scratch.stops.load(entry * 2 + (_FIRST_STOP + field), INT64, 1)
+
+    def _owner(self, long_segment: Vec, field: int) -> Vec:
+        return self._owners.load(long_segment * _OWNER_FIELDS + field, INT64, 1)
+
+    def _rest_of(self, segment: Vec) -> Vec:
+        """Return how many rows follow a segment's last full run. A count's first byte is its lowest."""
+        return self._job.scratch.counts.load(segment * self._job.count_bytes, UINT8, 1).astype(INT64)
+
+    def add(self, add_rows: Function) -> Vec:
+        """Return how many totals are in the log."""
+        target, job, zero = self._target, self._job, self._zero
+        stops, head_rows, nothing = job.scratch.stops, job.terms.head_rows, self._ops.identity.rule(target)
+        with target.counting(zero, job.ids.bound) as segment:
+            self._store(self._totals, segment, nothing)
+        added, counted, listed, passed = (target.variable(zero) for _ in range(4))
+        with target.as_long_as(lambda: added.value < job.ids.count):
+            start, entry = added.value, passed.value
+            with target.when(start.equals(counted.value)):
+                counted.value = lesser(add_and_fetch.rule(target, stops, zero + _COUNTED, zero), job.ids.count)
+                listed.value = add_and_fetch.rule(target, stops, zero + _LISTED, zero)
+            prefetch.rule(target, stops, entry * 16 + _STOP_BYTES_AHEAD)  # from the other thread's cache
+            full = target.choose(entry < listed.value, lambda: self._stop(entry, 0), lambda: zero - 1)
+            stop = clamp.rule(
+                target, lesser(full.bits(), counted.value.bits()).view(INT64), start, start + _IDS_PER_REPORT
+            )
+            added.value = stop = where((start < head_rows) & (head_rows < stop), head_rows, stop)
+            add_rows(job, self._totals, self._outer_index, start, stop)
+            with target.when(stop.equals(full)):
+                self._store(self._log, entry, self._load(self._totals, self._stop(entry, 1)))
+                self._store(self._totals, self._stop(entry, 1), nothing)
+                passed.value += 1
+        return passed.value
+
+    def merge(self, logged: Vec) -> Vec:
+        """Return how many segments are long."""
+        target, used = self._target, self._target.variable(self._zero)
+        with target.counting(self._zero, logged) as entry:
+            key = self._stop(entry, 1)
+            with target.when(self._long_segment_of.load(key, self._position, 1).equals(0)):
+                self._owners.store(used.value * _OWNER_FIELDS, joined(key, self._zero))
+                used.value += 1
+                self._long_segment_of.store(key, used.value.astype(self._position))
+            long_segment = self._long_segment_of.load(key, self._position, 1).astype(INT64) - 1
+            full_runs = self._owner(long_segment, _FULL_RUNS)
+            self._push_up(long_segment * self._job.scratch.levels, full_runs, self._load(self._log, entry))
+            self._owners.store(long_segment * _OWNER_FIELDS + _FULL_RUNS, full_runs + 1)
+        return used.value
+
+    def _push_up(self, row: Vec, index: Vec, total: Vec) -> None:
+        self._push(self._target, self._level_totals, row * self._width, row.like(self._width), index, total)
+
+    def close(self, long_segments: Vec) -> None:
+        target = self._target
+        with target.counting(self._zero, long_segments) as long_segment:
+            key, row = self._owner(long_segment, _KEY), target.variable(long_segment * self._job.scratch.levels)
+            rest, total = self._rest_of(key), target.variable(self._load(self._totals, key))
+            terms = target.variable(self._owner(long_segment, _FULL_RUNS) + lesser(rest, 1))  # of the level in hand
+            is_pending = target.variable(rest > 0)
+            with target.as_long_as(lambda: terms.value > 0):
+                with target.when(is_pending.value):
+                    self._push_up(row.value, terms.value - 1, total.value)
+                total.value, row.value, is_pending.value = (
+                    self._load(self._level_totals, row.value),
+                    row.value + 1,
+                    rest >= 0,
+                )
+                terms.value = where(terms.value > RUN, (terms.value + (RUN - 1)) / RUN, self._zero)
+            self._store(self._totals, key, total.value)
+
+    def finish(self, long_segments: Vec) -> None:
+        target, job, zero, fold = self._target, self._job, self._zero, self._variant.fold
+        bound, finished = job.ids.bound, zero
+        if fold.combine in ("add", "multiply") and fold.total_bytes == fold.accumulator.itemsize:
+            finished = where(job.epilogue.scaling.equals(UNSCALED), bound if self._in_place else bound & -_BATCH, zero)
+            if not self._in_place:
+                with target.counting(zero, finished * self._width, _BATCH) as at:
+                    self._results.store(at, self._totals.load(at, fold.accumulator, _BATCH).astype(fold.out))
+        with target.counting(finished, bound) as segment:
+            length = target.variable(self._rest_of(segment))
+            with target.when(long_segments > 0):
+                number = self._long_segment_of.load(segment, self._position, 1).astype(INT64)
+                with target.when(number > 0):
+                    length.value += self._owner(number - 1, _FULL_RUNS) * RUN
+            total = mirrored(fold, self._load(self._totals, segment), job.mirror)
+            self._ops.finish.rule(target, self._results, segment * self._width, total, length.value, job.epilogue)
+        with target.counting(zero, long_segments) as long_segment:
+            self._long_segment_of.store(self._owner(long_segment, _KEY), zero.astype(self._position))
 
 
 def _keys(ids: Any, id_type: DType, first: Vec, size: int) -> list[Vec]:
@@ -292,13 +306,12 @@ def _keys(ids: Any, id_type: DType, first: Vec, size: int) -> list[Vec]:
 
 
 @functools.cache
-def _counter(id_type: DType, count_type: DType, prefetches: bool) -> Function:
-    @CPU.bind(int64)
-    def count_some(target: Target, ids: Any, counts: Memory, stops: Memory, start: Vec, stop: Vec, listed: Vec) -> Vec:
-        """Return how many stops are listed now, inverted if an id was too large."""
-        length, faults = target.variable(listed), target.variable(listed.like(0))
-
-        lead = where(stop + _IDS_AHEAD <= ids.count, start.like(_IDS_AHEAD), start.like(0))
+def _counting_kernel(id_type: DType, count_type: DType, prefetches: bool) -> Kernel:
+    @routine((id_type, count_type, prefetches), ids=Ids)
+    def count_rows(target: Target, ids: Any, counts: Memory, stops: Memory) -> Vec:
+        """Tell whether an id was too large."""
+        zero = ids.count.like(0)
+        listed, faults = target.variable(zero), target.variable(zero)
 
         def count_batch(first: Vec, size: int) -> None:
             for key in _keys(ids, id_type, first + lead, size * prefetches):
@@ -310,31 +323,22 @@ def _counter(id_type: DType, count_type: DType, prefetches: bool) -> Function:
                         count = (counts.load(key, count_type, 1) + 1) & (RUN - 1)
                         counts.store(key, count)
                         with target.when(count.equals(0), likely=False):
-                            stops.store(length.value * 2 + _FIRST_STOP, joined(first + (k + 1), key))
-                            length.value += 1
+                            stops.store(listed.value * 2 + _FIRST_STOP, joined(first + (k + 1), key))
+                            listed.value += 1
                     with out_of_range:
-                        faults.value |= ~key >> 63
+                        faults.value |= ~key
 
-        in_batches(start, stop, count_batch)
-        return length.value ^ faults.value
+        with target.counting(zero, ids.count, _IDS_PER_REPORT) as start:
+            stop, reported = lesser(start + _IDS_PER_REPORT, ids.count), listed.value
+            lead = where(stop + _IDS_AHEAD <= ids.count, zero + _IDS_AHEAD, zero)
+            in_batches(start, stop, count_batch)
+            add_and_fetch.rule(target, stops, zero + _LISTED, listed.value - reported)
+            add_and_fetch.rule(target, stops, zero + _COUNTED, stop - start)
+        return faults.value >> 63 & 1
 
-    def count(ids: Ids, counts: Pointer, stops: Pointer) -> bool:
-        listed, faulty = 0, False
-        for first in range(0, ids.count, _IDS_PER_REPORT):
-            stop, reported = clamp(first + _IDS_PER_REPORT, 0, ids.count), listed
-            listed = count_some(ids, counts, stops, first, stop, listed)
-            if listed < 0:
-                listed, faulty = ~listed, True
-            add_and_fetch(stops, _LISTED, listed - reported)
-            add_and_fetch(stops, _COUNTED, stop - first)
-        return faulty
-
-    name_variant(count, (id_type, count_type, prefetches))
-    counter: Function = CPU.function(count)
-    return counter
+    return count_rows
 
 
-@functools.cache
 def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
     fold, ops, width = variant.fold, fold_arithmetic(CPU, variant), variant.vector_width
     row_bytes = width * fold.total_bytes
@@ -342,11 +346,11 @@ def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
     # Half types convert a vector as quickly as one value.
     reads_at_once = variant.packed and is_half(fold.data) and not (variant.is_indirect or variant.weighting)
 
-    @CPU.bind()
-    def add_rows(target: Target, terms: Any, ids: Any, totals: Memory, outer_index: Vec, start: Vec, stop: Vec) -> None:
+    def add_rows(job: Any, totals: Memory, outer_index: Vec, start: Vec, stop: Vec) -> None:
         """Add some rows of the head, or some of the data. The loop then need not ask which each one is."""
+        target, terms, ids = start.target, job.terms, job.ids
         zero, is_head = start.like(0), start < terms.head_rows
-        data = Memory(target, terms.data.address(-terms.head_rows * terms.row_stride, fold.data))
+        data = terms.data.shifted(-terms.head_rows * terms.row_stride, fold.data)
         terms = terms._replace(
             data=terms.head.if_else(is_head, data),
             outer_stride=where(is_head, terms.head_rows * width, terms.outer_stride),
@@ -366,13 +370,14 @@ def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
                 rows = terms.data.load(first * width, fold.data, size * width).astype(fold.accumulator).split(size)
             for k, key in enumerate(_keys(ids, id_type, first, size)):
                 with target.when(key.bits() < ids.bound.bits(), likely=True):
-                    term = (
-                        rows[k] if reads_at_once else ops.term.rule(target, terms, outer_index, first + k, zero, zero)
-                    )
+                    if reads_at_once:
+                        term = ops.weigh.rule(target, rows[k], None)
+                    else:
+                        term = ops.term.rule(target, terms, outer_index, first + k, zero, zero)
+                    term = mirrored(fold, term, job.mirror)
                     total = rules.combine(fold, ops.load.rule(target, totals, key * width), term)
                     ops.store.rule(target, totals, key * width, total)
 
         in_batches(start, stop, add_batch)
 
-    adder: Function = add_rows
-    return adder
+    return add_rows

@@ -1,10 +1,11 @@
 """Copies selected rows, or dots pairs of them, asking for each row well before its turn."""
 
 import functools
+from typing import Any
 
-from segred._codegen.binding import Function
 from segred._codegen.fold import Variant, fold_arithmetic, gather_types, stretch_of, variant_for
 from segred._codegen.row_dot import DotVariant, dot_step, dot_variant, lone_sharing
+from segred._codegen.vec import Memory, Target, Vec, where
 from segred._core.arrays import Array
 from segred._core.device import Device
 from segred._core.dtypes import DType
@@ -16,13 +17,16 @@ from segred.cpu._intrinsics import (
     CPU,
     clamp,
     keep_subnormals,
+    over_columns,
+    over_share,
     prefetch,
     restore_modes,
     share,
     vector_width_for,
 )
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 from segred.cpu._layout import handled, only_selected, readable
+from segred.cpu._routine import routine
 
 _ROWS_AHEAD, _MOST_BYTES_AHEAD = 16, 512
 _WORK_PER_ROW, _WORK_PER_DOT = 16, 32
@@ -53,33 +57,29 @@ def rows(device: Device, terms: Terms, dtype: DType, rule: str | None = None) ->
 
 
 @functools.cache
-def _gather_kernel(variant: Variant, one_block: bool) -> Function:
+def _gather_kernel(variant: Variant, one_block: bool) -> Kernel:
     ops, vector_width, item_bytes = fold_arithmetic(CPU, variant), variant.vector_width, variant.fold.data.itemsize
 
-    @kernel((variant, one_block))
-    def gather_rows(task: int, tasks: int, terms: Terms, out: Pointer, stretch: int) -> int:
-        modes, count, faulty = keep_subnormals(), terms.count, False
-        width, stretch = (vector_width, vector_width) if one_block else (terms.width, stretch)
-        low, high = share(terms.outer * count, task, tasks), share(terms.outer * count, task + 1, tasks)
-        for outer_index in range(low // count, (high + count - 1) // count):
-            for item in range(clamp(low - outer_index * count, 0, count), clamp(high - outer_index * count, 0, count)):
-                row = ops.find_row(terms, item)
-                later = ops.unchecked_row(terms, item + _ROWS_AHEAD if item + _ROWS_AHEAD < count else item)
+    @routine((variant, one_block), terms=Terms)
+    def gather_rows(target: Target, task: Vec, tasks: Vec, terms: Any, out: Memory, stretch: Vec) -> Vec:
+        count, faults = terms.count, target.variable(task.like(0))
+        width, stretch = (task.like(vector_width),) * 2 if one_block else (terms.width, stretch)
+
+        def copy_rows(outer_index: Vec, start: Vec, stop: Vec) -> None:
+            with target.counting(start, stop) as item:
+                row, ahead = ops.find_row.rule(target, terms, item), item + _ROWS_AHEAD
+                later = ops.unchecked_row.rule(target, terms, where(ahead < count, ahead, item))
                 later_start = outer_index * terms.outer_stride + later * terms.row_stride
-                faulty |= row < 0
-                start, stretch_end = 0, stretch
-                while start < width:
-                    # A stretch's last block overlaps the one before, so that none needs a mask.
-                    column = start if start + vector_width < stretch_end else stretch_end - vector_width
-                    prefetch(terms.data, (later_start + start) * item_bytes)
-                    values = ops.selected(terms, outer_index, item, row, column)
-                    ops.store(out, (outer_index * count + item) * width + column, values)
-                    start = column + vector_width
-                    stretch_end += stretch if start == stretch_end else 0
+                faults.value |= row
+                with over_columns(vector_width, width, stretch) as column:
+                    prefetch.rule(target, terms.data, (later_start + column) * item_bytes)
+                    values = ops.selected.rule(target, terms, outer_index, item, row, column)
+                    out.store((outer_index * count + item) * width + column, values)
                 if vector_width > 1:
-                    prefetch(terms.data, (later_start + width - 1) * item_bytes)
-        restore_modes(modes)
-        return faulty
+                    prefetch.rule(target, terms.data, (later_start + width - 1) * item_bytes)
+
+        over_share(terms.outer, count, task, tasks, copy_rows)
+        return faults.value >> 63 & 1
 
     return gather_rows
 
@@ -96,7 +96,7 @@ def row_dots(device: Device, left: Terms, right: Terms, groups: int, dtype: DTyp
 
 
 @functools.cache
-def _dot_kernel(variant: DotVariant) -> Function:
+def _dot_kernel(variant: DotVariant) -> Kernel:
     step = dot_step(CPU, variant)
     left_ops = fold_arithmetic(CPU, variant.left)
     right_ops = fold_arithmetic(CPU, variant.right)

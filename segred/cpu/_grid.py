@@ -2,14 +2,13 @@
 
 import functools
 
-from segred._codegen.binding import Function
 from segred._codegen.grid import GridVariant, block_visitor, grid_variant
 from segred._core.device import Device
 from segred._core.samples import TAPS, Grids, Interpolation
 from segred._core.tracing import common_power_of_two
 from segred.cpu import _launch
 from segred.cpu._intrinsics import CPU, clamp, keep_subnormals, register_bytes, restore_modes, share
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 
 _WIDEST_VECTOR = 8
 _WORK_PER_TAP, _WORK_PER_CHANNEL = 16, 8
@@ -27,7 +26,7 @@ def visit_grids(device: Device, job: str, grids: Grids, interpolation: Interpola
 
 
 @functools.cache
-def _grid_kernel(variant: GridVariant) -> Function:
+def _grid_kernel(variant: GridVariant) -> Kernel:
     visit_block, size = block_visitor(CPU, variant), variant.points
 
     @kernel(variant)

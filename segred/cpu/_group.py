@@ -7,7 +7,6 @@ import numpy as np
 from numba import int64, uint64
 from numpy.typing import NDArray
 
-from segred._codegen.binding import Function
 from segred._codegen.vec import Memory, Target, Vec, where
 from segred._core.arrays import Array, ndarray_storage
 from segred._core.device import Check, Device, Step
@@ -16,7 +15,7 @@ from segred._core.records import Grouping, Ids, Pointer, grouping_rules, kernel_
 from segred._core.tracing import maximum, minimum
 from segred.cpu import _check, _launch, _unique
 from segred.cpu._intrinsics import CPU, clamp, in_batches, prefetch, share
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 
 _COUNT, _SCAN, _PLACE = range(3)
 _WORK_PER_ID = 16
@@ -81,7 +80,7 @@ def _search(values: Pointer, low: int, high: int, key: int) -> int:
 
 
 @functools.cache
-def _mark_ends_kernel(id_type: DType, position: DType) -> Function:
+def _mark_ends_kernel(id_type: DType, position: DType) -> Kernel:
     @CPU.bind()
     def mark(target: Target, ids: Any, ends: Memory, start: Vec, stop: Vec) -> None:
         def mark_batch(first: Vec, size: int) -> None:
@@ -166,7 +165,7 @@ def _counting_sort(device: Device, ids: Ids) -> Grouping:
 
 
 @functools.cache
-def _counting_sort_kernel(id_type: DType, position: DType) -> Function:
+def _counting_sort_kernel(id_type: DType, position: DType) -> Kernel:
     position_bytes = position.itemsize
 
     # One kernel for all three steps compiles sooner than three.

@@ -38,7 +38,7 @@ from segred.cpu._intrinsics import (
     restore_modes,
     share,
 )
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 from segred.cpu._layout import handled
 
 _WORK_PER_SAMPLE, _WORK_PER_CHANNEL, _WORK_PER_ROW = 64, 16, 64
@@ -127,7 +127,7 @@ def _number_crowded(
 
 
 @functools.cache
-def _list_kernel(variant: CropVariant) -> Function:
+def _list_kernel(variant: CropVariant) -> Kernel:
     steps = crop_arithmetic(CPU, variant)
 
     @CPU.bind()
@@ -212,7 +212,7 @@ def _row_adder(variant: CropVariant, one_block: bool) -> Function:
 
 
 @functools.cache
-def _scatter_kernel(variant: CropVariant, one_block: bool, position_of_entry: DType) -> Function:
+def _scatter_kernel(variant: CropVariant, one_block: bool, position_of_entry: DType) -> Kernel:
     steps, add_row, is_staged = crop_arithmetic(CPU, variant), _row_adder(variant, one_block), variant.strided
     bits, item_bytes = unsigned(variant.grads), variant.grads.itemsize
 

@@ -1,8 +1,9 @@
 """The CPU's instructions that Python cannot spell."""
 
+import contextlib
 import functools
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -12,10 +13,11 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 
 from segred._codegen.binding import Compiler, VecType
-from segred._codegen.vec import I8, I32, I64, Memory, Target, Vec, vector_type, where
+from segred._codegen.vec import I8, I32, I64, Memory, Target, Vec, lesser, vector_type, where
+from segred._core.device import flattened
 from segred._core.dtypes import INT64, UINT8, DType
 
-OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": True, "_nrt": False}
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _ARM = platform.machine().lower() in ("aarch64", "arm64")
 _FLUSH_MODES = 0x8040 if _X86 else 0x1080001  # FTZ and DAZ in MXCSR; FZ, FZ16 and FIZ in FPCR
@@ -30,8 +32,14 @@ class _VecModel(models.PrimitiveModel):
 
 
 @functools.cache
+def processor() -> tuple[str, str, str]:
+    """Return the triple, the name and the features of the processor that Numba compiles for."""
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
+@functools.cache
 def _has(feature: str) -> bool:
-    return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    return f"+{feature}" in processor()[2].split(",")
 
 
 def converts_float16() -> bool:
@@ -93,7 +101,7 @@ class _Cpu(Target):
         branch.set_metadata("llvm.loop", loop)
 
 
-CPU = Compiler(_Cpu, intrinsic, njit(no_cpython_wrapper=True, forceinline=True, **OPTIONS))
+CPU = Compiler(_Cpu, intrinsic, njit(forceinline=True, **OPTIONS))
 
 
 @CPU.bind()
@@ -115,7 +123,7 @@ def add_and_fetch(target: Target, counters: Memory, at: Vec, amount: Vec) -> Vec
     return target.scalar(target.builder.atomic_rmw("add", address, amount.first, "acq_rel"), INT64) + amount
 
 
-def call_kernel(address: Vec, words: Sequence[Vec]) -> Vec:
+def call_kernel(address: Vec, arguments: Sequence[Any]) -> Vec:
     """Return the result of the compiled kernel at an address, or -1 if it raised. It ignores any words too many.
 
     Numba passes where to put the result and an exception, and then each field of each argument by itself.
@@ -125,8 +133,11 @@ def call_kernel(address: Vec, words: Sequence[Vec]) -> Vec:
         builder.ptrtoint(result := cgutils.alloca_once(builder, I64), I64),
         builder.ptrtoint(cgutils.alloca_once(builder, I64), I64),
     ]
+    words = [
+        builder.ptrtoint(each.pointer, I64) if isinstance(each, Memory) else each.first for each in flattened(arguments)
+    ]
     function = builder.inttoptr(address.first, ir.FunctionType(I32, [I64] * (2 + len(words))).as_pointer())
-    status = builder.call(function, [*places, *(each.first for each in words)])
+    status = builder.call(function, [*places, *words])
     return target.scalar(
         builder.select(builder.icmp_signed("==", status, I32(0)), builder.load(result), I64(-1)), INT64
     )
@@ -174,6 +185,28 @@ def share(target: Target, total: Vec, task: Vec, tasks: Vec) -> Vec:
 @CPU.bind(types.int64)
 def clamp(target: Target, value: Vec, lowest: Vec, highest: Vec) -> Vec:
     return where(value < lowest, lowest, where(value > highest, highest, value))
+
+
+def over_share(outer: Vec, inner: Vec, task: Vec, tasks: Vec, body: Callable[[Vec, Vec, Vec], None]) -> None:
+    """Do ``body(row, start, stop)`` for each row that has columns in a task's even share of an (outer, inner) table."""
+    target, zero = outer.target, outer.like(0)
+    low, high = (share.rule(target, outer * inner, each, tasks) for each in (task, task + 1))
+    with target.counting(low / inner, (high + inner - 1) / inner) as row:
+        body(row, *(clamp.rule(target, each - row * inner, zero, inner) for each in (low, high)))
+
+
+@contextlib.contextmanager
+def over_columns(vector_width: int, stop: Vec, stretch: Vec, start: Vec | None = None) -> Iterator[Vec]:
+    """Return a context for the first column of each vector. A stretch's last overlaps the one before, for no mask."""
+    target = stop.target
+    following, stretch_end = target.variable(start or stop.like(0)), target.variable(stretch)
+    with target.as_long_as(lambda: following.value < stop):
+        column = lesser(following.value, stretch_end.value - vector_width)
+        yield column
+        following.value = column + vector_width
+        stretch_end.value = where(
+            following.value.equals(stretch_end.value), stretch_end.value + stretch, stretch_end.value
+        )
 
 
 def in_batches(start: Vec, stop: Vec, body: Callable[..., Any], *carried: Vec) -> list[Vec]:

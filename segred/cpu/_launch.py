@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from segred._codegen.binding import Function
 from segred._core.arrays import Array, as_ndarray
 from segred._core.device import Check, Device, Step, flattened
 from segred._core.settings import thread_limit
 from segred._core.tracing import Symbol, is_same, maximum, minimum
 from segred.cpu import _threads
-from segred.cpu._jit import native_address
+from segred.cpu._jit import MOST_WORDS, Kernel, caller
 
 # Work is counted in bytes of memory traffic, or their worth in time.
 _WORK_PER_THREAD = 1 << 20  # less is done sooner than a thread wakes
@@ -30,7 +32,7 @@ def thread_count(device: Device, work: int) -> int:
     return minimum(work // share, limit if is_limited else device.trace.lookup(cpus))
 
 
-def spread(device: Device, kernel: Function, work: int, *arguments: Any, check: Check | None = None) -> Step:
+def spread(device: Device, kernel: Kernel, work: int, *arguments: Any, check: Check | None = None) -> Step:
     """Split `work` into tasks, and `run` them."""
     threads = tasks = thread_count(device, work)
     if not is_same(threads, 1):
@@ -39,9 +41,7 @@ def spread(device: Device, kernel: Function, work: int, *arguments: Any, check: 
     return run(device, kernel, tasks, threads, *arguments, check=check)
 
 
-def run(
-    device: Device, kernel: Function, tasks: int, threads: int, *arguments: Any, check: Check | None = None
-) -> Step:
+def run(device: Device, kernel: Kernel, tasks: int, threads: int, *arguments: Any, check: Check | None = None) -> Step:
     """Call ``kernel(task, tasks, *arguments)`` for each task."""
     if is_same(tasks, 1):
         return call(device, kernel, 0, 1, *arguments, check=check)
@@ -49,17 +49,19 @@ def run(
     def emit(*arguments: Any) -> Symbol:
         words = list(flattened(arguments))
         owners = tuple(each.storage.owner for each in words if isinstance(each, Array))
-        job = device.trace.call(_threads.new_job, native_address(kernel), tasks, tuple(map(_word, words)))
+        job = device.trace.call(_threads.new_job, kernel, tasks, tuple(map(_word, words)))
         return device.trace.call(_threads.run, job, threads, device.team, owners, if_dry=False)
 
     return _step(device, emit, arguments, check)
 
 
-def call(device: Device, kernel: Function, *arguments: Any, check: Check | None = None) -> Step:
+def call(device: Device, kernel: Kernel, *arguments: Any, check: Check | None = None) -> Step:
     """Call a kernel once, on the caller's thread."""
 
     def emit(*arguments: Any) -> Symbol:
-        return device.trace.call(kernel, *_with_pointers(arguments), if_dry=False)
+        words = tuple(map(_word_or_ndarray, flattened(arguments)))
+        assert len(words) <= MOST_WORDS
+        return device.trace.call(caller(), (np.ndarray, kernel, *words), if_dry=False)
 
     return _step(device, emit, arguments, check)
 
@@ -81,9 +83,7 @@ def _step(device: Device, emit: Function, arguments: tuple[Any, ...], check: Che
     return step
 
 
-def _with_pointers(argument: Any) -> Any:
-    if isinstance(argument, tuple):
-        return tuple(map(_with_pointers, argument))
+def _word_or_ndarray(argument: Any) -> Any:
     is_whole = isinstance(argument, Array) and argument.storage.ndarray is not None and is_same(argument.offset, 0)
     return argument.storage.ndarray if is_whole else _word(argument)
 

@@ -2,7 +2,6 @@
 
 import functools
 
-from segred._codegen.binding import Function
 from segred._codegen.limbs import Limbs, words_of
 from segred._codegen.vec import Memory, Target, Vec
 from segred._core.arrays import Array
@@ -12,7 +11,7 @@ from segred._core.layout import contiguous, copy
 from segred._core.records import Fold, Grouping, Pointer
 from segred.cpu import _launch
 from segred.cpu._intrinsics import CACHE_LINE, CPU, clamp, keep_subnormals, prefetch, restore_modes, share
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 
 _ROWS_PER_CARRY = 1 << 20
 _ROWS_AHEAD = 8
@@ -37,7 +36,7 @@ def rounded(device: Device, fold: Fold, limbs: Array) -> Array:
 
 
 @functools.cache
-def _adding_kernel(fold: Fold) -> Function:
+def _adding_kernel(fold: Fold) -> Kernel:
     dtype, words = fold.accumulator, words_of(fold.accumulator)
     item_bytes = dtype.itemsize
 
@@ -73,7 +72,7 @@ def _adding_kernel(fold: Fold) -> Function:
 
 
 @functools.cache
-def _rounding_kernel(fold: Fold) -> Function:
+def _rounding_kernel(fold: Fold) -> Kernel:
     @CPU.bind()
     def round_one(target: Target, limbs: Memory, out: Memory, cell: Vec) -> None:
         out.store(cell, Limbs(limbs, cell * words_of(fold.accumulator), fold.accumulator).rounded(fold))

@@ -1,11 +1,13 @@
 """Folds that can be taken up again: each segment keeps the total of its open run at every level of the tree."""
 
 import functools
+from typing import Any
 
 from numba import int64
 
-from segred._codegen.binding import Function, name_variant
+from segred._codegen.binding import Function
 from segred._codegen.fold import Variant, fold_arithmetic, stretch_of, variant_for
+from segred._codegen.vec import Memory, Target, Vec, where
 from segred._core.arrays import Array
 from segred._core.device import Device
 from segred._core.dtypes import INT64
@@ -14,7 +16,7 @@ from segred._core.records import RUN, Fold, Grouping, Pointer, Terms
 from segred._core.tracing import common_power_of_two
 from segred.cpu import _launch
 from segred.cpu._intrinsics import CACHE_LINE, CPU, clamp, keep_subnormals, prefetch, restore_modes, share
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 from segred.cpu._layout import readable
 
 _WIDEST_VECTOR, _ROWS_AHEAD, _MOST_BYTES_AHEAD = 16, 8, 512
@@ -45,25 +47,25 @@ def closed(device: Device, fold: Fold, totals: Array, counts: Array) -> Array:
 
 
 @functools.cache
-def pusher(variant: Variant) -> Function:
+def pusher(variant: Variant) -> Any:
     ops = fold_arithmetic(CPU, variant)
 
-    def push(totals: Pointer, at: int, level_stride: int, index: int, value: Pointer) -> None:
+    @CPU.bind()
+    def push(target: Target, totals: Memory, at: Vec, level_stride: Vec, index: Vec, value: Vec) -> None:
         """Add term number `index` of a level. If that begins a new run, the old one goes up a level."""
-        while True:
-            total = ops.load(totals, at)
-            ops.store(totals, at, ops.combine(total if index % RUN else ops.identity(), value))
-            if index % RUN or not index:
-                break
-            at, index, value = at + level_stride, index // RUN - 1, total
+        place, number, term = (target.variable(each) for each in (at, index, value))
+        with target.as_long_as(lambda: number.value >= 0):
+            total, begins = ops.load.rule(target, totals, place.value), (number.value & (RUN - 1)).equals(0)
+            earlier = target.choose(begins, lambda: ops.identity.rule(target), lambda: total)
+            ops.store.rule(target, totals, place.value, ops.combine.rule(target, earlier, term.value))
+            number.value = where(begins, number.value / RUN - 1, index.like(-1))
+            place.value, term.value = place.value + level_stride, total
 
-    name_variant(push, variant)
-    compiled: Function = CPU.function(push)
-    return compiled
+    return push
 
 
 @functools.cache
-def _advance_kernel(variant: Variant) -> Function:
+def _advance_kernel(variant: Variant) -> Kernel:
     ops, push, vector_width = fold_arithmetic(CPU, variant), pusher(variant), variant.vector_width
     item_bytes = variant.fold.data.itemsize
 
@@ -96,7 +98,7 @@ def _advance_kernel(variant: Variant) -> Function:
 
 
 @functools.cache
-def _close_kernel(variant: Variant) -> Function:
+def _close_kernel(variant: Variant) -> Kernel:
     ops, push = fold_arithmetic(CPU, variant), pusher(variant)
 
     @kernel(variant, counts=INT64)

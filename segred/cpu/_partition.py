@@ -8,7 +8,6 @@ import numpy as np
 from numba import int64
 from numpy.typing import NDArray
 
-from segred._codegen.binding import Function
 from segred._codegen.fold import UNWEIGHTED, Variant, fold_arithmetic, packed_variant
 from segred._codegen.vec import Memory, Target, Vec
 from segred._core.device import Device
@@ -17,7 +16,7 @@ from segred._core.records import Fold, Ids, Pointer, Terms, kernel_rule, terms_o
 from segred._core.tracing import maximum, minimum
 from segred.cpu import _launch
 from segred.cpu._intrinsics import CACHE_LINE, CPU, advance, in_batches, keep_subnormals, prefetch, restore_modes, share
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 
 _KEY_TYPE = np.dtype(np.uint16)
 _FEWEST_THREADS, _RANGES_PER_THREAD = 8, 2
@@ -71,7 +70,7 @@ def _to_places(table: NDArray[Any], starts: NDArray[Any]) -> None:
 
 
 @functools.cache
-def _partition_kernel(variant: Variant, id_type: DType) -> Function:
+def _partition_kernel(variant: Variant, id_type: DType) -> Kernel:
     ops, width, is_weighted = fold_arithmetic(CPU, variant), variant.vector_width, variant.weighting != UNWEIGHTED
     row_bytes = width * (variant.fold.accumulator if is_weighted else variant.fold.data).itemsize
 

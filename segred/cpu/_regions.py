@@ -2,14 +2,13 @@
 
 import functools
 
-from segred._codegen.binding import Function
 from segred._codegen.regions import RegionVariant, bin_visitor, region_variant
 from segred._core.device import Check, Device
 from segred._core.samples import VALUES, Regions
 from segred._core.tracing import ceil_div, maximum
 from segred.cpu import _launch
 from segred.cpu._intrinsics import CPU, keep_subnormals, restore_modes, share, vector_width_for
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 
 _WIDEST_VECTOR, _WIDEST_STRIDED = 64, 8
 _WORK_PER_SAMPLE, _WORK_PER_CHANNEL = 128, 16
@@ -28,7 +27,7 @@ def visit_regions(device: Device, job: str, regions: Regions, check: Check | Non
 
 
 @functools.cache
-def _region_kernel(variant: RegionVariant) -> Function:
+def _region_kernel(variant: RegionVariant) -> Kernel:
     visit_bin = bin_visitor(CPU, variant)
 
     @kernel(variant)

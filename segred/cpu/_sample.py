@@ -2,7 +2,6 @@
 
 import functools
 
-from segred._codegen.binding import Function
 from segred._codegen.row_dot import Sharing, lone_sharing
 from segred._codegen.sampling import CropVariant, crop_arithmetic, crop_variant
 from segred._core.arrays import Array
@@ -17,7 +16,7 @@ from segred.cpu._intrinsics import (
     share,
     vector_width_for,
 )
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 
 _WIDEST_VECTOR = 16
 _WORK_PER_SAMPLE, _WORK_PER_CHANNEL = 64, 16
@@ -44,7 +43,7 @@ def visit(device: Device, job: str, crops: Crops, nearest: bool, check: Check | 
 
 
 @functools.cache
-def _sample_kernel(variant: CropVariant) -> Function:
+def _sample_kernel(variant: CropVariant) -> Kernel:
     steps = crop_arithmetic(CPU, variant)
 
     @kernel(variant)

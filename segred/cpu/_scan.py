@@ -2,7 +2,6 @@
 
 import functools
 
-from segred._codegen.binding import Function
 from segred._codegen.fold import Variant, variant_for
 from segred._codegen.running_sum import WRITE, RunningSums, plan_running_sums, tile_summer
 from segred._codegen.scan import Scan, ScanVariant, plan_scan, tile_scanner
@@ -13,7 +12,7 @@ from segred._core.records import Fold, Grouping, Ids, Terms
 from segred._core.tracing import common_power_of_two
 from segred.cpu import _group, _launch
 from segred.cpu._intrinsics import CPU, clamp, keep_subnormals, restore_modes, share, vector_width_for
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 from segred.cpu._layout import handled, readable
 
 _WIDEST_VECTOR = 8
@@ -39,7 +38,7 @@ def running_sums(device: Device, fold: Fold, terms: Terms, by: Ids | Grouping, r
 
 
 @functools.cache
-def _running_sum_kernel(variant: Variant, position: DType, permuted: bool) -> Function:
+def _running_sum_kernel(variant: Variant, position: DType, permuted: bool) -> Kernel:
     sum_tile = tile_summer(CPU, variant, position, permuted, 1)
 
     @kernel((variant, permuted), offsets=position, order=position)
@@ -71,7 +70,7 @@ def exclusive_product(device: Device, values: Array, tangents: Array | None, gro
 
 
 @functools.cache
-def _scan_kernel(variant: ScanVariant) -> Function:
+def _scan_kernel(variant: ScanVariant) -> Kernel:
     scan_tile, vector_width = tile_scanner(CPU, variant), variant.vector_width
 
     @kernel(variant, offsets=variant.position, order=variant.position)

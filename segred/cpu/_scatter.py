@@ -2,7 +2,6 @@
 
 import functools
 
-from segred._codegen.binding import Function
 from segred._codegen.scatter import (
     BATCH,
     CellVariant,
@@ -20,7 +19,7 @@ from segred._core.records import Cells
 from segred._core.tracing import maximum, minimum
 from segred.cpu import _launch
 from segred.cpu._intrinsics import CACHE_LINE, CPU, advance, clamp, share, vector_width_for
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 
 _WORK_PER_INDEX, _WORK_PER_ROW = 8, 16
 _MARKS_PER_INDEX = 2
@@ -42,7 +41,7 @@ def number_cells(device: Device, cells: Cells, check: Check | None, insists: boo
 
 
 @functools.cache
-def _number_kernel(variant: CellVariant) -> Function:
+def _number_kernel(variant: CellVariant) -> Kernel:
     steps = cell_arithmetic(CPU, variant)
 
     @kernel(variant, out=variant.out)
@@ -77,7 +76,7 @@ def move_rows(device: Device, out: Array, source: Array, named: Array, wanted: b
 
 
 @functools.cache
-def _move_kernel(variant: MoveVariant) -> Function:
+def _move_kernel(variant: MoveVariant) -> Kernel:
     steps, vector_width = move_arithmetic(CPU, variant), variant.vector_width
 
     @kernel(variant)

@@ -15,18 +15,17 @@ import numpy as np
 from numba import int64
 from numpy.typing import NDArray
 
-from segred._codegen.binding import Function
 from segred._codegen.vec import Memory, Target, Vec
 from segred._core.arrays import address_of
 from segred._core.device import Team
 from segred._core.dtypes import INT64
 from segred._core.records import Pointer
 from segred.cpu._intrinsics import CPU, add_and_fetch, call_kernel
-from segred.cpu._jit import c_address, kernel
+from segred.cpu._jit import MOST_WORDS, Kernel, c_function, call, kernel
 
 # A job is int64s. After these come the kernel's arguments.
 _NEXT, _DONE, _STOP, _SEATS, _FAULTS, _ERRORS, _KERNEL, _TASKS, _ARGUMENTS = range(9)
-_MOST_ARGUMENTS = 48
+_MOST_ARGUMENTS = MOST_WORDS - 2
 _TASKS_PER_ROUND = 16  # for each thread of a team. More would keep Ctrl-C waiting
 
 
@@ -78,20 +77,33 @@ def _take_task(job: Pointer) -> bool:
     return True
 
 
+@CPU.function
+def _take_tasks(job: Pointer) -> int:
+    if add_and_fetch(job, _SEATS, -1) >= 0:
+        while _take_task(job):
+            pass
+    return 0
+
+
 @functools.cache
-def _workers() -> tuple[Function, Function]:
+def _workers() -> tuple[Kernel, Kernel]:
     @kernel(job=INT64)
     def take_one(job: Pointer) -> int:
         return _take_task(job)
 
-    @kernel(job=INT64, is_called_from_c=True)
+    @kernel(job=INT64)
     def take_all(job: Pointer) -> int:
-        if add_and_fetch(job, _SEATS, -1) >= 0:
-            while _take_task(job):
-                pass
-        return 0
+        return _take_tasks(job)
 
     return take_one, take_all
+
+
+@functools.cache
+def _team_worker() -> int:
+    def take_all_from_c(job: Pointer) -> int:
+        return _take_tasks(job)
+
+    return c_function(take_all_from_c, job=INT64)
 
 
 def new_job(address: int, tasks: int, words: tuple[int, ...]) -> NDArray[Any]:
@@ -103,21 +115,21 @@ def new_job(address: int, tasks: int, words: tuple[int, ...]) -> NDArray[Any]:
 
 def take_task(job: NDArray[Any]) -> bool:
     """Run the next task on this thread, if any is left."""
-    return _workers()[0](job)
+    return bool(call(_workers()[0], job))
 
 
 def run(job: NDArray[Any], threads: int, team: Team | None, owners: object) -> bool:
     """Run all tasks, and tell whether any returned true. `owners` keeps the memory behind the job's addresses alive."""
-    tasks, take_all = int(job[_TASKS]), _workers()[1]
+    tasks = int(job[_TASKS])
     if threads > 1 and team is not None and team.is_ready():
         for start in range(0, tasks, threads * _TASKS_PER_ROUND):
             job[_NEXT], job[_STOP], job[_SEATS] = start, min(start + threads * _TASKS_PER_ROUND, tasks), threads
-            team.run(c_address(take_all), address_of(job))
+            team.run(_team_worker(), address_of(job))
     else:
         finished: queue.SimpleQueue[object] = queue.SimpleQueue()
-        job[_SEATS] = threads
+        job[_SEATS], take_all = threads, _workers()[1]
         try:
-            _pool().offer(lambda owners=owners: finished.put(take_all(job)), min(threads, tasks) - 1)  # type: ignore[misc]
+            _pool().offer(lambda owners=owners: finished.put(call(take_all, job)), min(threads, tasks) - 1)  # type: ignore[misc]
             while take_task(job):
                 pass
             while job[_DONE] < tasks:

@@ -3,7 +3,6 @@
 import functools
 from typing import NamedTuple
 
-from segred._codegen.binding import Function
 from segred._codegen.vec import Memory, Target, Vec
 from segred._core.arrays import Array
 from segred._core.device import Device
@@ -11,7 +10,7 @@ from segred._core.dtypes import DType, unsigned
 from segred._core.records import Pointer
 from segred.cpu import _launch
 from segred.cpu._intrinsics import CPU, clamp, share
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 
 _LEAST_BYTES = 1 << 20  # less is not worth compiling for
 _TILE, _VECTOR = 64, 8
@@ -49,7 +48,7 @@ def copy(device: Device, out: Array, source: Array) -> None:
 
 
 @functools.cache
-def _transpose_kernel(dtype: DType) -> Function:
+def _transpose_kernel(dtype: DType) -> Kernel:
     @CPU.bind()
     def move_vector(target: Target, out: Memory, at: Vec, source: Memory, source_at: Vec, stride: Vec) -> None:
         out.store(at, source.load_strided(source_at, stride, dtype, _VECTOR))

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from segred._codegen.binding import Function
 from segred._codegen.hashing import hash_slot
 from segred._core.arrays import Array
 from segred._core.device import Device
@@ -14,7 +13,7 @@ from segred._core.dtypes import INT64, DType, position_type
 from segred._core.records import Ids, Pointer, kernel_rule
 from segred.cpu import _launch
 from segred.cpu._intrinsics import CPU, prefetch, share
-from segred.cpu._jit import kernel
+from segred.cpu._jit import Kernel, kernel
 
 _IDS_AHEAD = 16
 _IDS_PER_TASK = 1 << 22  # more would keep Ctrl-C waiting
@@ -50,7 +49,7 @@ def _rank(present: NDArray[Any], ranks: NDArray[Any], seen: NDArray[Any], number
 
 
 @functools.cache
-def _number_kernel(id_type: DType, position: DType) -> Function:
+def _number_kernel(id_type: DType, position: DType) -> Kernel:
     slot_bytes = position.itemsize
 
     @kernel(values=id_type, table=position, seen=id_type, numbers=position, tally=INT64)

@@ -4,12 +4,12 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba import uint8
 
 from segred._codegen.binding import Function
-from segred._codegen.elementwise import MapVariant, Walk, map_arithmetic, plan_map
+from segred._codegen.elementwise import MapVariant, Walk, map_vector, plan_map, row_starts
 from segred._codegen.vec import Memory, Target, Vec
 from segred._core.arrays import Array, Shape
 from segred._core.dtypes import UINT8, DType, component, native
@@ -41,15 +41,18 @@ def apply(device: Launcher, rule: str, operands: Sequence[Array], shape: Shape, 
 
 @functools.cache
 def map_kernel(variant: MapVariant) -> Kernel:
-    steps, vector_width = map_arithmetic(GPU, variant), variant.vector_width
+    vector_width = variant.vector_width
+
+    @GPU.bind()
+    def compute(target: Target, walk: Any, row: Vec, column: Vec) -> None:
+        map_vector(variant, walk, row, row_starts(walk, row), column)
 
     @kernel(tuning.map_threads, variant)
     def map_vectors(walk: Walk) -> None:
         at = cuda.grid(1) * vector_width
         row = quotient(at, walk.width) if at >= walk.width else 0
         if row < walk.rows:
-            x, y, z = steps.row_starts(walk, row)
-            steps.compute(walk, row, x, y, z, at - row * walk.width)
+            compute(walk, row, at - row * walk.width)
 
     return map_vectors
 

@@ -127,7 +127,8 @@ def reduce(device: Device, reduction: Reduction, layout: Layout, by: Ids | Group
     if _is_one_fold(reduction, layout.weights is not None):
         terms = terms_for(device, layout, reduction.fold.accumulator)
         return device.fold.reduce(device, reduction.fold, terms, by, reduction.epilogue)
-    by, sums, count = for_several_folds(device, by), [], math.prod(layout.along)
+    row_bytes = math.prod(layout.after) * reduction.fold.total_bytes
+    by, sums, count = for_several_folds(device, by, row_bytes), [], math.prod(layout.along)
     weights: Callable[[DType], Any] = functools.cache(functools.partial(_weights, device, layout))
     data = terms_for(device, layout._replace(weights=None), reduction.fold.accumulator)
     for fold, kind, weight_type in addends(reduction, layout.weights is not None):
@@ -142,8 +143,12 @@ def reduce(device: Device, reduction: Reduction, layout: Layout, by: Ids | Group
     return quotient(device, reduction, sums)
 
 
-def for_several_folds(device: Device, by: Ids | Grouping) -> Ids | Grouping:
-    return device.group.by_id(device, by) if isinstance(by, Ids) and device.is_ordered else by
+def for_several_folds(device: Device, by: Ids | Grouping, row_bytes: int | None = None) -> Ids | Grouping:
+    """Group ids once, unless rows of this size fold sooner without that."""
+    if not (isinstance(by, Ids) and device.is_ordered):
+        return by
+    is_direct = row_bytes is not None and not by.ascending and device.fold.prefers_ids(device, by.count, row_bytes)
+    return by if is_direct else device.group.by_id(device, by)
 
 
 class Addend(NamedTuple):

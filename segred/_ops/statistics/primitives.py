@@ -173,11 +173,7 @@ class _Steps:
     @functools.cached_property
     def _by(self) -> Ids | Grouping:
         row_bytes = self._shape[2] * self.accumulator.itemsize
-        by = self._given.for_fold(row_bytes)
-        is_direct = not self._given.ascending and self._device.fold.prefers_ids(
-            self._device, self._given.count, row_bytes
-        )
-        return by if is_direct else for_several_folds(self._device, by)
+        return for_several_folds(self._device, self._given.for_fold(row_bytes), row_bytes)
 
     def fused_softmax(self, call: Statistic, terms: Array) -> Array | None:
         """Return a result of the softmax family, if the device has kernels that suit it."""
