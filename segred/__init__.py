@@ -5,6 +5,16 @@ from segred._interop.vjp import vjp
 from segred._ops.crop import crop_and_resize, crop_and_resize_grad_boxes, crop_and_resize_grad_image
 from segred._ops.grid_sample import grid_sample
 from segred._ops.reduce.indexing import bincount, gather, unique_segment_sum
+from segred._ops.reduce.ordinal import (
+    segment_count,
+    segment_cumsum,
+    segment_first,
+    segment_last,
+    unsorted_segment_count,
+    unsorted_segment_cumsum,
+    unsorted_segment_first,
+    unsorted_segment_last,
+)
 from segred._ops.reduce.segment import (
     segment_max,
     segment_mean,
@@ -68,6 +78,10 @@ __all__ = [
     "scatter_reduce",
     "segment_argmax",
     "segment_argmin",
+    "segment_count",
+    "segment_cumsum",
+    "segment_first",
+    "segment_last",
     "segment_log_softmax",
     "segment_logsumexp",
     "segment_max",
@@ -92,6 +106,10 @@ __all__ = [
     "unique_segment_sum",
     "unsorted_segment_argmax",
     "unsorted_segment_argmin",
+    "unsorted_segment_count",
+    "unsorted_segment_cumsum",
+    "unsorted_segment_first",
+    "unsorted_segment_last",
     "unsorted_segment_log_softmax",
     "unsorted_segment_logsumexp",
     "unsorted_segment_max",

@@ -53,15 +53,20 @@ def _saturated(out: DType, x: Vec) -> Vec:
     return where(x < lowest, x.like(lowest), where(x > highest, x.like(highest), x)).astype(out)
 
 
+def _as_bools(mask: Vec) -> Vec:
+    one = mask.target.constant(1, UINT8, len(mask))
+    return where(mask, one, one.like(0)).view(BOOL)
+
+
 def _equal(out: DType, x: Vec, y: Vec) -> Vec:
-    one = x.target.constant(1, UINT8, len(x))
-    return where(x.astype(widened(x.dtype)).equals(y.astype(widened(x.dtype))), one, one.like(0)).view(BOOL)
+    return _as_bools(x.astype(widened(x.dtype)).equals(y.astype(widened(x.dtype))))
 
 
-def _match(out: DType, x: Vec, extreme: Vec, position: Vec) -> Vec:
+def _match(takes_nan: bool, out: DType, x: Vec, extreme: Vec, position: Vec) -> Vec:
     """Return the position of a term that is its segment's extreme, and a larger number for any other."""
     x, extreme, position = x.astype(widened(x.dtype)), extreme.astype(widened(x.dtype)), position.astype(out)
-    return where(x.equals(extreme) | x.differs(x), position, position.like(finite_range(out)[1]))
+    is_match = x.equals(extreme) | x.differs(x) if takes_nan else x.equals(extreme)
+    return where(is_match, position, position.like(finite_range(out)[1]))
 
 
 def _difference(out: DType, x: Vec, y: Vec) -> Vec:
@@ -87,9 +92,14 @@ def _scaled(x: Vec, factor: Vec) -> Vec:
     return complex_from(*(each * factor for each in x.parts())) if x.dtype.kind == "c" else x * factor
 
 
+def safe_squares(dtype: DType) -> float:
+    """Return the limit within which, and its inverse, a sum of squares needs no scale."""
+    return 2.0**100 if dtype == FLOAT32 else 2.0**800
+
+
 def _safe_scale(squares: Vec) -> Vec:
     """Return a power of two that keeps the sums and squares of values in range. It is 1 unless they are extreme."""
-    limit, factor = (2.0**100, 2.0**64) if squares.dtype == FLOAT32 else (2.0**800, 2.0**600)
+    limit, factor = safe_squares(squares.dtype), 2.0**64 if squares.dtype == FLOAT32 else 2.0**600
     scale = where(squares < 1 / limit, squares.like(factor), squares.like(1))
     return where(squares > limit, squares.like(1 / factor), scale)
 
@@ -124,6 +134,12 @@ _RULES: dict[str, Callable[..., Vec]] = {
     "keep": lambda out, x, mask: where(mask.differs(0), x, x.target.zeros(x.dtype, len(x))).astype(out),
     "drop": lambda out, x, mask: where(mask.equals(0), x, x.target.zeros(x.dtype, len(x))).astype(out),
     "or one": lambda out, x, mask: where(mask.differs(0), x, x.like(1)).astype(out),
+    "present": lambda out, x: _as_bools(~rules.is_missing(x)),
+    "true": lambda out, x: x.target.constant(1, BOOL, len(x)),
+    "is the first": lambda out, rank, present: _as_bools(rank.equals(1) & present.differs(0)),
+    "or fill": lambda out, x, count, fill: where(count > 0, x, fill.astype(out)),
+    "if found": lambda out, at: where(at.equals(finite_range(at.dtype)[1]), at.like(-1), at).astype(out),
+    "decrement": lambda out, x: (x - 1).astype(out),
     "increment": lambda out, x: (x + 1).astype(out),
     "conjugate": _arithmetic(_conjugate),
     "negate": _arithmetic(Vec.__neg__),
@@ -158,8 +174,8 @@ _RULES: dict[str, Callable[..., Vec]] = {
 
 # These also take the term's position, and so serve only `between_term_and_segment`.
 _POSITIONAL_RULES: dict[str, Callable[..., Vec]] = {
-    "match": _match,
-    "position": lambda out, x, value, position: position.astype(out),
+    "match": functools.partial(_match, True),
+    "match a number": functools.partial(_match, False),
 }
 
 

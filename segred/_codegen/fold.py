@@ -75,7 +75,11 @@ def stretch_of(terms: Terms) -> int:
 def fold_arithmetic(compiler: Compiler, variant: Variant) -> Any:
     fold, vector_width = variant.fold, variant.vector_width
     stored, accumulated, results = (VecType(dtype, vector_width) for dtype in (fold.data, fold.accumulator, fold.out))
-    total_type, per_column = (FLOAT64, fold.total_bytes // 8) if fold.exact else (fold.accumulator, 1)
+    total_type, per_column = (
+        (FLOAT64, fold.total_bytes // 8)
+        if fold.exact
+        else (fold.accumulator, fold.total_bytes // fold.accumulator.itemsize)
+    )
     totalled = VecType(total_type, vector_width * per_column)
     weights_at_once = vector_width if variant.weighting == PER_ELEMENT else 1
 
@@ -146,8 +150,8 @@ def fold_arithmetic(compiler: Compiler, variant: Variant) -> Any:
         return terms.weights.load(outer_index * terms.weight_outer_stride + at, fold.accumulator, weights_at_once)
 
     def weigh(target: Target, values: Vec, weight: Vec) -> Vec:
-        values = values.astype(fold.accumulator)
-        return values if variant.weighting == UNWEIGHTED else values * weight.repeat(vector_width // weights_at_once)
+        is_weighted = variant.weighting != UNWEIGHTED
+        return rules.term(fold, values, weight.repeat(vector_width // weights_at_once) if is_weighted else None)
 
     def weight_group(target: Target, terms: Any, column: Vec) -> Vec:
         return column / (terms.width / terms.weight_groups) if variant.weighting == PER_GROUP else column

@@ -3,52 +3,104 @@
 Each step is one IEEE operation, correctly rounded and never fused, so the backends agree to the bit.
 """
 
+import functools
 import math
 from typing import Any
 
 from segred._codegen import exact
-from segred._codegen.vec import Vec, complex_from, where
-from segred._core.dtypes import FLOAT64, INT64, DType, component, finite_range, is_integral, unsigned
-from segred._core.records import BY_ROOT, UNSCALED, Fold
+from segred._codegen.vec import Vec, complex_from, joined, where
+from segred._core.dtypes import FLOAT64, INT64, DType, component, finite_range, is_integral, unsigned, widened
+from segred._core.records import BY_ROOT, COUNTED, ENDS, KEPT, TALLIED, UNSCALED, Fold
+
+
+def is_missing(values: Vec) -> Vec:
+    values = values.astype(widened(values.dtype))
+    return functools.reduce(
+        Vec.__or__, (each.differs(each) for each in (values.parts() if values.dtype.kind == "c" else [values]))
+    )
 
 
 def identity(fold: Fold) -> float:
-    if fold.combine in ("add", "multiply"):
+    if not fold.selects:
         return int(fold.combine == "multiply")
+    if fold.missing:
+        return math.nan
     lowest, highest = finite_range(fold.accumulator) if is_integral(fold.accumulator) else (-math.inf, math.inf)
     return lowest if fold.combine == "max" else highest
 
 
+def term(fold: Fold, values: Vec, weights: Vec | None) -> Vec:
+    """Return what some elements of the data add to their totals."""
+    if fold.missing == COUNTED:
+        terms = weights or values.target.constant(1, fold.accumulator, len(values))
+    else:
+        terms = values.astype(fold.accumulator) * weights if weights else values.astype(fold.accumulator)
+    if fold.missing in (KEPT, TALLIED) or fold.selects:
+        return terms
+    return where(is_missing(values), terms.like(identity(fold)), terms)
+
+
 def combine(fold: Fold, a: Vec, b: Vec) -> Vec:
+    if fold.missing == TALLIED:
+        return _tallied(a, b)
     if fold.combine == "add":
         return exact.combine(fold, a, b) if fold.exact else a + b
     if fold.combine == "multiply":
         return a * b
+    if fold.combine in ENDS:
+        return where(is_missing(a), b, a) if fold.combine == "first" else where(is_missing(b), a, b)
     is_max = fold.combine == "max"
     chosen = where(a > b if is_max else a < b, a, b)
     if is_integral(a.dtype):
         return chosen
     # Equal values can differ only in the sign of a zero, and -0.0 counts as the smaller.
     tie = a.bits() & b.bits() if is_max else a.bits() | b.bits()
-    return where(a.differs(a), a, where(a.equals(b), tie.view(a.dtype), chosen))
+    return where(is_missing(b if fold.missing else a), a, where(a.equals(b), tie.view(a.dtype), chosen))
+
+
+def _tallied(total: Vec, other: Vec) -> Vec:
+    """Add terms, or another total. A total is sums, and then the bits of as many counts."""
+    sums, counts = total.split(2)
+    if len(other) == len(total):
+        terms, more = other.split(2)
+    else:  # masks, since a choice might become a branch that cannot be predicted
+        is_present = where(is_missing(other), other.bits().like(0), other.bits().like(1))
+        terms, more = (other.bits() & (0 - is_present)).view(other.dtype), is_present
+    return joined(sums + terms, (counts.bits() + more.bits()).view(sums.dtype))
+
+
+def filling(bits: Vec, dtype: DType) -> Vec:
+    """Return the result that `Epilogue.fill` stands for."""
+    return bits.astype(unsigned(component(dtype))).view(component(dtype)).astype(dtype)
 
 
 def finish(fold: Fold, total: Vec, count: Vec, epilogue: Any) -> Vec:
     """Return the result of a segment of `count` terms whose fold is `total`."""
     choose, scaling = total.target.choose, epilogue.scaling
-    if fold.combine in ("min", "max"):
-        filled = epilogue.fill.astype(unsigned(fold.out)).view(fold.out)
-        return choose(count > 0, lambda: total.astype(fold.out), lambda: filled.repeat(len(total)))
+
+    def filled() -> Vec:
+        return filling(epilogue.fill, fold.out).repeat(len(total))
+
+    def divisor_of(terms: Vec) -> Vec:
+        return choose(scaling.equals(BY_ROOT), terms.sqrt, lambda: terms)
+
+    if fold.missing == TALLIED:
+        total, counts = total.split(2)
+        quotients = (total / divisor_of(counts.bits().astype(total.dtype))).astype(fold.out)
+        return where(counts.bits() > 0, quotients, filled())
+    if fold.selects and fold.missing:
+        return where(is_missing(total), filled(), total.astype(fold.out))
+    if fold.selects:
+        return choose(count > 0, lambda: total.astype(fold.out), filled)
     if fold.combine == "multiply" or is_integral(total.dtype):
         return total.astype(fold.out)
 
     def scaled() -> Vec:
         parts = total.view(component(total.dtype))
-        terms = count.astype(parts.dtype)
-        divisor = choose(scaling.equals(BY_ROOT), terms.sqrt, lambda: terms)
-        return (parts / divisor.repeat(len(parts))).view(total.dtype)
+        quotients = (parts / divisor_of(count.astype(parts.dtype)).repeat(len(parts))).view(total.dtype)
+        return where((count > 0).repeat(len(total)), quotients.astype(fold.out), filled())
 
-    return choose(scaling.differs(UNSCALED) & (count > 0), scaled, lambda: total, likely=False).astype(fold.out)
+    return choose(scaling.differs(UNSCALED), scaled, lambda: total.astype(fold.out), likely=False)
 
 
 def divide(out: DType, by_root: bool, total: Vec, divisor: Vec, estimate: Vec | None = None) -> Vec:

@@ -102,6 +102,7 @@ class Device:
     scan: ModuleType
     sample: ModuleType
     softmax: ModuleType | None = None  # without it, the family is made of folds and elementwise rules
+    variance: ModuleType | None = None  # likewise
 
     def __init__(self, trace: Trace, caller: Caller) -> None:
         self.trace, self._caller = trace, caller

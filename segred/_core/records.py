@@ -22,20 +22,33 @@ UNSCALED, BY_COUNT, BY_ROOT = range(3)
 # How a sum is rounded: at each step, or exactly and once. A narrower type is reached by way of an odd value.
 STEPWISE, TO_NEAREST, TO_ODD = range(3)
 
+# What becomes of an element that is NaN.
+KEPT = 0
+SKIPPED = 1  # it counts as the identity, whatever its weight
+COUNTED = 2  # the same, and any other element counts as 1
+TALLIED = 3  # as if skipped, in an unweighted real sum whose total also counts the others, for the epilogue
+ENDS = "first", "last"
+
 
 class Fold(NamedTuple):
     """The arithmetic of a fold."""
 
-    combine: str  # add, multiply, min or max
+    combine: str  # add, multiply, min or max; or where NaN is skipped, one of the `ENDS`
     data: DType
     accumulator: DType
     out: DType
     exact: int = STEPWISE
+    missing: int = KEPT
+
+    @property
+    def selects(self) -> bool:
+        """Whether a result is one of the terms. If NaN is skipped, that is then the identity."""
+        return self.combine in ("min", "max", *ENDS)
 
     @property
     def total_bytes(self) -> int:
         """The size of one column's running total."""
-        return self.accumulator.itemsize * (4 if self.exact else 1)
+        return self.accumulator.itemsize * (4 if self.exact else 2 if self.missing == TALLIED else 1)
 
     @property
     def has_exact_identity(self) -> bool:
@@ -47,7 +60,7 @@ class Epilogue(NamedTuple):
     """What turns a segment's fold into its result."""
 
     scaling: int = UNSCALED
-    fill: int = 0  # the bits of an empty segment's min or max
+    fill: int = 0  # the bits of an empty segment's result, if it selects or is scaled. A complex one is real
     needs_fallback: Pointer = None  # a byte that an exact fold sets if any result needs the fallback
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from segred._core.arrays import Array, ndarray_storage
+from segred._core.arrays import Array, Shape, ndarray_storage
 from segred._core.device import Device
 from segred._core.tracing import Symbol
 from segred._runtime.adapters import ADAPTERS, Adapter, Operand, first_of_repeats
@@ -27,6 +27,9 @@ class _NumPy(Adapter):
 
     def placed_like(self, operand: Operand, like: NDArray[Any]) -> NDArray[Any]:
         return values_of(operand)
+
+    def full(self, scalar: Operand, is_weak: bool, shape: Shape, like: NDArray[Any]) -> NDArray[Any]:
+        return np.broadcast_to(scalar.raw, shape)
 
     def without_repeats(self, raw: NDArray[Any]) -> NDArray[Any]:
         return first_of_repeats(raw, raw.strides)

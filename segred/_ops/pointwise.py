@@ -54,6 +54,8 @@ class Map(Primitive, stored_as="map"):
         if self.rule in ("add", "subtract"):
             sign = "negate" if (self.rule, operand) == ("subtract", "y") else "copy"
             return [] if sign == "copy" and spec.fits(result) else step(sign)
+        if self.rule == "or one":
+            return step("keep", self.y)
         if self.rule == "exp":
             return step("multiply", apply(self))
         if self.rule == "root":
@@ -120,6 +122,10 @@ def mapped(
     rule: str, x: Operand, y: Operand | None = None, dtype: DType | None = None, shape: Shape | None = None
 ) -> Operand:
     return apply(Map(rule, x, y, x.shape if shape is None else shape, native(x.dtype) if dtype is None else dtype))
+
+
+def only_where(x: Operand, mask: Operand) -> LinearStep:
+    return Map("keep", Spec.of(x), mask, x.shape, native(x.dtype)), "x"
 
 
 def then(steps: list[LinearStep], rule: str, y: Operand | None, dtype: DType) -> list[LinearStep]:

@@ -7,12 +7,13 @@ from typing import Any
 
 from segred._core.arrays import Array, Shape
 from segred._core.device import Device, require_room
-from segred._core.dtypes import INT64, UINT8, position_type
+from segred._core.dtypes import INT64, LARGEST_INT, UINT8, position_type
 from segred._core.records import Grouping, terms_of
 from segred._core.tracing import Symbol
 from segred._ops.frozen import Frozen, HeldIds, packed, unpacked
+from segred._ops.reduce.folds import COUNTING, lengths_of
 from segred._runtime.adapters import Operand, Spec
-from segred._runtime.arguments import DEFERRED, Validate, as_offsets, as_segment_count, as_validate
+from segred._runtime.arguments import DEFERRED, Validate, as_offsets, as_segment_count, as_validate, require_rank
 from segred._runtime.dispatch import apply, apply_all, entry, is_dynamo_reading, kept, to_numpy
 from segred._runtime.ids import AnyIds, DeviceIds, GroupedIds, PlainIds, Rule, Segmented, checked_ids, count_of_segments
 from segred._runtime.operands import as_ids, device_name
@@ -66,6 +67,21 @@ class Segments(Frozen):
         return cls._of(HeldIds(offsets=offsets), (int(to_numpy(offsets[-1:])[0]),), given.size - 1, True, True)
 
     @classmethod
+    def from_lengths(cls, lengths: Any) -> Segments:
+        """Group consecutive rows: segment s holds the next ``lengths[s]`` of them.
+
+        >>> segred.segment_sum([1, 2, 4], segred.Segments.from_lengths([2, 0, 1]))
+        array([3, 0, 4])
+        """
+        given = as_ids(lengths, "lengths")
+        require_rank(given, "lengths", 1)
+        if not given.may_keep():
+            raise ValueError("lengths cannot be traced, since their sum is a shape; pass in a Segments instead")
+        # No sum of them can overflow.
+        checked = PlainIds(given, LARGEST_INT // max(given.size, 1), Rule("lengths", "Segments.from_lengths", True))
+        return cls.from_offsets(apply(LengthsToOffsets(checked)).raw)
+
+    @classmethod
     def _of(cls, held: HeldIds, shape: Shape, count: int, trusted: bool, validated: bool) -> Segments:
         return cls._holding(_held=held, _shape=shape, _count=count, _trusted=trusted, _validated=validated)
 
@@ -84,6 +100,15 @@ class Segments(Frozen):
     @property
     def num_segments(self) -> int:
         return self._count
+
+    @property
+    def counts(self) -> Any:
+        """The number of rows in each segment, as a new int64 array beside the ids.
+
+        >>> segred.Segments([2, 0, -1, 2]).counts
+        array([1, 0, 2])
+        """
+        return count_rows(self)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -111,6 +136,11 @@ def group_ids(segment_ids: Any, num_segments: int | None, validate: Validate) ->
     rule = Rule("segment_ids", "Segments", as_validate(validate), may_drop=True)
     by = ids_of(unpacked(segment_ids), as_segment_count(num_segments), rule)
     return tuple(map(kept, apply_all(Group(by.given.may_keep(), by=by, axis=0))))
+
+
+@entry
+def count_rows(segments: Segments) -> Any:
+    return apply(Lengths(segments._ids(Rule("segments", validate=True)))).raw
 
 
 def was_checked(validate: Validate, array: Any) -> bool:
@@ -196,6 +226,33 @@ class OffsetsToIds(Primitive, stored_as="offsets to ids"):
 
     def plan(self, device: Device) -> list[Array]:
         return [checked_ids(device, self.by)[0].from_grouping().reshape(self.by.shape)]
+
+
+class LengthsToOffsets(Primitive, stored_as="lengths to offsets"):
+    lengths: PlainIds
+
+    is_structural = True
+
+    def specs(self) -> list[Spec]:
+        return [Spec((self.lengths.size + 1,), INT64)]
+
+    def plan(self, device: Device) -> list[Array]:
+        lengths, count = checked_ids(device, self.lengths, looks_first=True)[0].flat().values, self.lengths.size
+        offsets, terms = device.zeros((count + 1,), INT64), terms_of(lengths.reshape((1, count, 1)), None, count)
+        if count:
+            fold, whole = COUNTING._replace(data=lengths.dtype), device.group.whole(device, count)
+            device.scan.running_sums(device, fold, terms, whole, False, offsets.along(0, 1, count))
+        return [offsets]
+
+
+class Lengths(Primitive, stored_as="lengths"):
+    by: AnyIds
+
+    def specs(self) -> list[Spec]:
+        return [Spec((self.by.known_bound,), INT64)]
+
+    def plan(self, device: Device) -> list[Array]:
+        return [lengths_of(device, checked_ids(device, self.by)[0].grouping().offsets)]
 
 
 def _ids_spec(ids: AnyIds) -> Spec:

@@ -71,6 +71,10 @@ class Adapter:
         """Return a concrete array of any library as this one's, on the device of `like`."""
         raise NotImplementedError
 
+    def full(self, scalar: Operand, is_weak: bool, shape: Shape, like: Any) -> Any:
+        """Return a NumPy scalar beside `like`, with this shape or none. A weak one takes the library's default type."""
+        return self.placed_like(scalar, like)
+
     def reshape(self, raw: Any, shape: Shape) -> Any:
         return raw.reshape(shape)
 

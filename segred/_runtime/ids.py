@@ -306,6 +306,10 @@ class Segmented(Primitive):
         """Tell whether its result has a row for each term, and not for each segment."""
         return False
 
+    def as_rows(self, shape: Shape) -> Shape:
+        """Return the shape of terms as (outer, count, width)."""
+        return math.prod(shape[: self.axis]), self.by.size, math.prod(shape[self.axis + len(self.by.shape) :])
+
     def batched(self, size: int) -> Self:
         return self.replace(axis=self.axis + 1)
 

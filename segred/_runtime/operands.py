@@ -67,8 +67,8 @@ def require_computed(value: Any, name: str) -> None:
     """Refuse a Dask collection, which a conversion would compute in silence."""
     if not isinstance(value, type) and hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None:
         raise TypeError(
-            f"{name} is a lazy Dask collection; call its compute(). Only the data, ids and weights of segment sums, "
-            "means, sqrt_n, products, minima, maxima and bincount may be Dask arrays"
+            f"{name} is a lazy Dask collection; call its compute(). Only the data, ids and weights of bincount and "
+            "of segment sum, mean, sqrt_n, prod, min, max, first, last, count, var and std may be Dask arrays"
         )
 
 

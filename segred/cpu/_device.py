@@ -10,13 +10,13 @@ from segred._core.arrays import Array, Storage, as_ndarray, ndarray_storage
 from segred._core.device import Caller, Check, Device, Slot
 from segred._core.dtypes import UINT8, DType
 from segred._core.tracing import Symbol, Trace
-from segred.cpu import _elementwise, _fold, _gather, _group, _memory, _sample, _scan, _scatter
+from segred.cpu import _elementwise, _fold, _gather, _group, _memory, _sample, _scan, _scatter, _variance
 
 
 class CpuDevice(Device):
     gpu = None
     elementwise, group, fold, gather, scan, sample = _elementwise, _group, _fold, _gather, _scan, _sample
-    scatter = _scatter
+    scatter, variance = _scatter, _variance
 
     def __init__(self, trace: Trace, caller: Caller) -> None:
         super().__init__(trace, caller)

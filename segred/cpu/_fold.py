@@ -10,7 +10,7 @@ from segred._core.arrays import Array
 from segred._core.device import Device
 from segred._core.dtypes import FLOAT16, FLOAT32, UINT8, DType
 from segred._core.layout import contiguous
-from segred._core.records import Epilogue, Fold, Grouping, Ids, Terms, segment_count, with_data
+from segred._core.records import KEPT, Epilogue, Fold, Grouping, Ids, Terms, segment_count, with_data
 from segred._core.tracing import ceil_div, minimum
 from segred.cpu import _fold_grouped, _fold_scatter, _group, _launch, _partition
 from segred.cpu._intrinsics import CPU, keep_subnormals, restore_modes, share
@@ -29,8 +29,10 @@ def prefers_ids(device: Device, count: int, row_bytes: int) -> bool:
 def reduce(device: Device, fold: Fold, terms: Terms, by: Ids | Grouping, epilogue: Epilogue) -> Array:
     """Return the (outer, segments, width) results."""
     if FLOAT16 in (fold.data, fold.out) and handled(FLOAT16) != FLOAT16:
-        fill = int(np.uint16(int(epilogue.fill)).view(FLOAT16).astype(FLOAT32).view(np.uint32))
-        wide, terms = fold._replace(data=FLOAT32, out=FLOAT32), readable(device, terms, fold.accumulator)
+        fill, wide = epilogue.fill, fold._replace(data=handled(fold.data), out=handled(fold.out))
+        if fold.out == FLOAT16:
+            fill = int(np.uint16(int(fill)).view(FLOAT16).astype(FLOAT32).view(np.uint32))
+        terms = readable(device, terms, wide.data)
         return contiguous(device, reduce(device, wide, terms, by, epilogue._replace(fill=fill)), fold.out)
     out = device.empty((terms.outer, segment_count(by), terms.width), fold.out)
     if (other_way := swapped(terms)) is None:
@@ -82,7 +84,10 @@ def _fold_unsorted(device: Device, fold: Fold, terms: Terms, ids: Ids, epilogue:
     if grouping := _group.if_ascending(device, ids):
         _fold_grouped.fold_grouped(device, fold, terms, grouping, epilogue, out)
     elif _fold_scatter.suits(device, fold, terms, ids):
-        _fold_scatter.fold_scatter(device, fold, *_partition.if_quicker(device, fold, terms, ids), epilogue, out)
+        dealt, ids, ranges = _partition.if_quicker(device, fold, terms, ids)
+        if ranges.starts is not None and terms.weights is not None:  # they are weighed already
+            fold = fold._replace(missing=KEPT)
+        _fold_scatter.fold_scatter(device, fold, dealt, ids, ranges, epilogue, out)
     else:
         _fold_grouped.fold_grouped(device, fold, terms, _group.by_id(device, ids), epilogue, out)
 

@@ -86,7 +86,7 @@ def suits(device: Device, fold: Fold, terms: Terms, ids: Ids) -> bool:
 
 
 def _is_in_place(fold: Fold) -> bool:
-    return fold.out == fold.accumulator and not fold.exact
+    return fold.out == fold.accumulator and fold.total_bytes == fold.accumulator.itemsize
 
 
 def fold_scatter(
@@ -344,7 +344,9 @@ def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
     row_bytes = width * fold.total_bytes
     straddles_lines = CACHE_LINE % row_bytes > 0 and row_bytes % CACHE_LINE > 0
     # Half types convert a vector as quickly as one value.
-    reads_at_once = variant.packed and is_half(fold.data) and not (variant.is_indirect or variant.weighting)
+    reads_at_once = (
+        variant.packed and is_half(fold.data) and not (variant.is_indirect or variant.weighting or fold.missing)
+    )
 
     def add_rows(job: Any, totals: Memory, outer_index: Vec, start: Vec, stop: Vec) -> None:
         """Add some rows of the head, or some of the data. The loop then need not ask which each one is."""
@@ -370,10 +372,9 @@ def _row_adder(variant: Variant, id_type: DType, prefetches: bool) -> Function:
                 rows = terms.data.load(first * width, fold.data, size * width).astype(fold.accumulator).split(size)
             for k, key in enumerate(_keys(ids, id_type, first, size)):
                 with target.when(key.bits() < ids.bound.bits(), likely=True):
-                    if reads_at_once:
-                        term = ops.weigh.rule(target, rows[k], None)
-                    else:
-                        term = ops.term.rule(target, terms, outer_index, first + k, zero, zero)
+                    term = (
+                        rows[k] if reads_at_once else ops.term.rule(target, terms, outer_index, first + k, zero, zero)
+                    )
                     term = mirrored(fold, term, job.mirror)
                     total = rules.combine(fold, ops.load.rule(target, totals, key * width), term)
                     ops.store.rule(target, totals, key * width, total)

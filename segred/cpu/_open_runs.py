@@ -5,7 +5,6 @@ from typing import Any
 
 from numba import int64
 
-from segred._codegen.binding import Function
 from segred._codegen.fold import Variant, fold_arithmetic, stretch_of, variant_for
 from segred._codegen.vec import Memory, Target, Vec, where
 from segred._core.arrays import Array

@@ -28,6 +28,8 @@ from segred.cuda._tuning import tuning
 
 def suits(device: Launcher, fold: Fold, terms: Terms, ids: Ids) -> bool:
     cells = terms.outer * terms.width
+    if fold.missing:
+        return False
     if device.is_ordered:
         is_orderless = fold.combine in ("min", "max") or (fold.combine == "add" and is_integral(fold.accumulator))
         # Beside wider rows a sort costs little.

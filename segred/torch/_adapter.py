@@ -73,6 +73,10 @@ class _Torch(Adapter):
             # A module that is built on the meta device gets its parameters later, but not a matrix's indices.
             return tensor if like.is_meta else _moved(tensor, like.device)
 
+    def full(self, scalar: Operand, is_weak: bool, shape: Shape, like: torch.Tensor) -> torch.Tensor:
+        dtype = None if is_weak else _tensors.TORCH_TYPES[native(scalar.dtype)]
+        return torch.full((), scalar.raw.item(), dtype=dtype, device=like.device).expand(shape)
+
     def default_setting(self, kind: str, raw: torch.Tensor) -> Setting:
         return Operand(_operators.setting(kind, raw.detach()), self) if is_compiling() else current_setting(kind)
 

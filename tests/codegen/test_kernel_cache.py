@@ -4,6 +4,7 @@ import compileall
 import copy
 import os
 import platform
+import re
 import shutil
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
@@ -20,13 +21,13 @@ PLACES = ["np.asarray", pytest.param("segred.cuda.to_device", marks=pytest.mark.
 
 
 def gather(folder, before="", place="np.asarray", **variables):
-    """Run a call of one kernel in a new process. Return its result, and how many kernels were saved and loaded."""
+    """Run a call of one kernel in a new process. Return its result, and how often that was saved and loaded."""
     code = f"""
         import numpy as np, segred
         print(segred.to_numpy(segred.gather({place}([3.0, 4.0]), [1, 7], validate=False)))
     """
     printed = python(before, code, **{"NUMBA_CACHE_DIR": str(folder), "NUMBA_DEBUG_CACHE": "1"} | variables)
-    return printed.splitlines()[-1], printed.count("data saved"), printed.count("data loaded")
+    return printed.splitlines()[-1], *(len(re.findall(f"data {verb}.*gather", printed)) for verb in ("saved", "loaded"))
 
 
 COMPILED, LOADED, UNCACHED = ("[4. 0.]", 1, 0), ("[4. 0.]", 0, 1), ("[4. 0.]", 0, 0)
@@ -48,7 +49,7 @@ def edit(source, old, new):
 @pytest.mark.parametrize("place", PLACES)
 def test_a_damaged_file_is_compiled_again(tmp_path, place):
     assert gather(tmp_path, place=place) == COMPILED
-    (path,) = (each for each in tmp_path.rglob("*") if each.is_file())
+    (path,) = tmp_path.rglob("gather*")
     whole = path.read_bytes()
     for damaged in (b"", whole[:-999] + bytes(999)):
         path.write_bytes(damaged)
@@ -70,7 +71,7 @@ def test_two_kinds_of_processor_that_start_together_share_no_file(tmp_path):
     processors = {}, {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(on, processors)) == [COMPILED] * 2
-    first, _ = (each for each in tmp_path.rglob("*") if each.is_file())
+    first, _ = tmp_path.rglob("gather*")
     first.unlink()
     assert sorted(map(on, processors)) == [LOADED, COMPILED]
 
@@ -97,7 +98,7 @@ def test_edits_that_a_kernel_does_not_reach_keep_it(tmp_path, place):
     assert gather(folder, before, place, PYTHONHASHSEED="1") == COMPILED
     edit(source, "\nimport functools\n", "\n# A comment.\n\nimport functools\n")
     edit(source, "Copies selected rows", "Copies rows")
-    for header in ("out: Pointer, stretch: int) -> int:\n", "pieces: int, flag: Pointer) -> None:\n"):
+    for header in ("out: Memory, stretch: Vec) -> Vec:\n", "pieces: int, flag: Pointer) -> None:\n"):
         edit(source, header, header + '        """A docstring for the kernel itself."""\n')
     edit(source, "Multiply floats in a way", "Multiply in a way")  # a method's docstring
     edit(source, "length = params.shape[axis]", "length = int(params.shape[axis])")  # the public function

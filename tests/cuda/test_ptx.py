@@ -8,12 +8,14 @@ import pytest
 from oracle import bfloat16
 
 from segred._codegen.fold import PER_ELEMENT, PER_ROW, UNWEIGHTED, Variant
+from segred._codegen.grid import GridVariant
+from segred._codegen.regions import RegionVariant
 from segred._codegen.sampling import CropVariant
 from segred._codegen.scan import ScanVariant
 from segred._codegen.scatter import CellVariant, MoveVariant
 from segred._core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, widened
-from segred._core.records import TO_NEAREST, TO_ODD, Fold
-from segred._core.samples import BOX_TERMS, TAPS, VALUES
+from segred._core.records import SKIPPED, TALLIED, TO_NEAREST, TO_ODD, Fold
+from segred._core.samples import BOX_TERMS, SLOPES, TAPS, VALUES, Interpolation
 
 pytest.importorskip("numba_cuda")
 
@@ -29,8 +31,10 @@ from segred.cuda import (
     _fold_scatter,
     _fold_wide,
     _gather,
+    _grid,
     _group,
     _image_grad,
+    _regions,
     _sample,
     _scan,
     _scatter,
@@ -48,6 +52,10 @@ INEXACT = re.compile(r"\.approx|\.ftz|div\.full")
 
 def variant(combine, dtype, vector_width, weighting=UNWEIGHTED, indices=None, exact=0):
     return Variant(Fold(combine, dtype, widened(dtype), dtype, exact), vector_width, indices, weighting)
+
+
+def skipping(variant, missing):
+    return variant._replace(fold=variant.fold._replace(missing=missing))
 
 
 def ptx(kernel, capability=(9, 0)):
@@ -108,6 +116,13 @@ ORDERED = {
     "short softmax": lambda: _softmax.short_kernel(SOFTMAX, INT32),
     "long softmax": lambda: _softmax.long_kernel(SOFTMAX),
     "walk": lambda: _image_grad.walk_kernel(CropVariant(TAPS, False, Sharing(3), False, 0, INT32, None, FLOAT32, None)),
+    "wide tallied": lambda: _fold_wide.wide_kernel(skipping(variant("add", FLOAT32, 4), TALLIED), INT32, True),
+    "running sums": lambda: _scan.running_sum_kernel(skipping(variant("add", FLOAT32, 4), SKIPPED), INT32, True),
+    "grid slopes": lambda: _grid.grid_kernel(
+        GridVariant(SLOPES, Interpolation("bicubic", 2), 1, 4, 1, False, FLOAT32, FLOAT16, FLOAT16, FLOAT32, None)
+    ),
+    "regions": lambda: _regions.region_kernel(RegionVariant(VALUES, 8, False, FLOAT32, FLOAT32, FLOAT32, None, None)),
+    "region taps": lambda: _regions.region_kernel(RegionVariant(TAPS, 1, False, FLOAT64, None, FLOAT64, INT32, INT32)),
     "reset": lambda: _fold_atomic.reset_kernel(variant("min", FLOAT32, 1).fold),
     "finish": lambda: _fold_atomic.finish_kernel(variant("add", FLOAT16, 1).fold),
 }

@@ -1,6 +1,5 @@
 """Dask arrays give the bits of the same call in memory."""
 
-import functools
 import os
 import time
 
@@ -14,6 +13,8 @@ from oracle import assert_same_bits, bfloat16, ids_of_lengths, near_one, wild
 import segred
 
 dask, da, distributed = map(pytest.importorskip, ("dask", "dask.array", "distributed"))
+from dask_chunks import assert_as_in_memory, chunked  # noqa: E402
+
 MODES = pytest.mark.parametrize("mode", ["deterministic", "exact"])
 
 
@@ -21,23 +22,6 @@ MODES = pytest.mark.parametrize("mode", ["deterministic", "exact"])
 def _in_this_thread():
     with dask.config.set(scheduler="synchronous"):
         yield
-
-
-def chunked(rng, array, most=9):
-    """Cut the first axis at random places, which may leave chunks empty, and each other axis at one or none."""
-    if not isinstance(array, np.ndarray):
-        return array
-    cuts = [rng.integers(0, length + 1, rng.integers(2 if axis else most)) for axis, length in enumerate(array.shape)]
-    ends = (np.sort([0, *each, length]) for each, length in zip(cuts, array.shape, strict=True))
-    return da.from_array(array, tuple(tuple(np.diff(each).tolist()) for each in ends))
-
-
-def assert_as_in_memory(rng, name, *arguments, most=9, **options):
-    function, cut = getattr(segred, name), functools.partial(chunked, rng, most=most)
-    lazy = function(*map(cut, arguments), **{key: cut(value) for key, value in options.items()})
-    want = function(*arguments, **options)
-    assert (type(lazy), lazy.shape, lazy.dtype) == (da.Array, want.shape, want.dtype)
-    assert_same_bits(lazy.compute(), want)
 
 
 @MODES
@@ -195,7 +179,7 @@ def test_bad_ids_are_named_by_their_place_in_the_whole():
         (lambda x, ids: segred.segment_sum(x, ids), ValueError, "num_segments must be given"),
         (lambda x, ids: segred.bincount(ids), ValueError, "length must be given"),
         (lambda x, ids: segred.segment_sum(x, ids, 2**60), MemoryError, "segments need"),
-        (lambda x, ids: segred.segment_sum(x[x > 0], ids, 2), ValueError, "data has chunks of unknown size"),
+        (lambda x, ids: segred.segment_sum(x[x > 0], ids, 2), ValueError, r"data of shape \(nan,\)"),
         (lambda x, ids: segred.segment_sum(da.ma.masked_array(x), ids, 2), TypeError, "data must have chunks"),
         (lambda x, ids: segred.segment_sum(x, ids, ids.max() + 1), TypeError, "num_segments is a lazy"),
         (lambda x, ids: segred.segment_max(x, ids, 2, fill_value=x[0]), TypeError, "fill_value is a lazy"),

@@ -26,6 +26,10 @@ def unaligned(array):
     return records["value"]
 
 
+def channels_last(array):
+    return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1)
+
+
 def read_only(array):
     array.flags.writeable = False
     return array

@@ -14,6 +14,7 @@ ROWS, COLS, INDPTR = np.int32([2, 0, 2, 0, 2, 3]), np.int32([1, 0, 1, 2, 0, 2]),
 PER_ELEMENT = np.stack([INDICES, COLS, SORTED], 1)
 # No sample lies near a pixel, where the slope jumps. The second box reaches outside.
 BOXES, IMAGES = np.float32([[0.1, 0.17, 0.83, 0.9], [0.9, -0.3, 0.2, 0.6]]), np.int32([1, 0])
+REGIONS = np.int32([[1, 0, 1, 5, 4], [0, -3, 2, 9, 3]])
 IMAGE, CROPS = (2, 3, 3, 3), (2, 2, 2, 3)
 
 # For the large cases, whose first segment spans several runs.
@@ -193,6 +194,7 @@ OPERATIONS = [
         {
             "mean, ids of rank 2": _reduction(UNSORTED.reshape(2, 3), (2,), (2, 3, 3)),
             "mean, weighted": _reduction(UNSORTED, (6,)),
+            "mean, skipping": _reduction(UNSORTED, (6,), skipna=True, fill_value=3),
         },
     ),
     Operation("unsorted_segment_sqrt_n", _BY_UNSORTED, {"sqrt_n": _reduction(UNSORTED, None, (3, 6), axis=1)}),
@@ -223,7 +225,11 @@ OPERATIONS = [
     Operation("segment_argmax", _BY_SORTED, dtypes=()),
     Operation("unsorted_segment_argmax", _BY_UNSORTED, dtypes=()),
     Operation("unsorted_segment_var", _BY_UNSORTED),
-    Operation("segment_var", _BY_SORTED, {"var": _reduction(SORTED)}),
+    Operation(
+        "segment_var",
+        _BY_SORTED,
+        {"var": _reduction(SORTED), "var, skipping": _reduction(SORTED, skipna=True, fill_value=3)},
+    ),
     Operation(
         "scatter_reduce",
         Case(lambda f, put, base, x: f(base, put(LARGE_UNSORTED), x), ((3, 8), LARGE_ROWS)),
@@ -243,6 +249,33 @@ OPERATIONS = [
     Operation(
         "sparse_segment_max", _BY_SELECTION, {"sparse max": _reduction(SORTED, None, (4, 3), INDICES)}, dtypes=_REAL
     ),
+    Operation(
+        "grid_sample",
+        Case(lambda f, put, x, grid: f(x, grid), (IMAGE, (2, 20, 20, 2))),
+        {
+            "grid": Case(lambda f, put, x, grid: f(x, grid, "bilinear", "reflection"), (IMAGE, (2, 2, 3, 2))),
+            "bicubic grid": Case(lambda f, put, x, grid: f(x, grid, "bicubic"), ((2, 1, 3, 3), (2, 1, 2, 2))),
+            "grid in a volume": Case(lambda f, put, x, grid: f(x, grid), ((1, 2, 2, 2, 2), (1, 1, 2, 1, 3))),
+        },
+        dtypes=_REAL,
+    ),
+    Operation(
+        "roi_align",
+        Case(lambda f, put, x: f(x, put(REGIONS), 20), (IMAGE,)),
+        {
+            "regions": Case(lambda f, put, x: f(x, put(REGIONS), 2, 0.5), (IMAGE,)),
+            "listed regions": Case(lambda f, put, x: f(x, [put(REGIONS[:, 1:])] * 2, (1, 2), 0.5, 2, True), (IMAGE,)),
+        },
+        dtypes=_REAL,
+    ),
+    Operation("unsorted_segment_cumsum", _BY_UNSORTED, {"cumsum": _reduction(UNSORTED, skipna=True)}),
+    Operation("segment_cumsum", _BY_SORTED),
+    Operation("unsorted_segment_first", _BY_UNSORTED, {"first": _reduction(UNSORTED, fill_value=2)}),
+    Operation("segment_first", _BY_SORTED),
+    Operation("segment_last", _BY_SORTED, {"last": _reduction(SORTED, None, (3, 6), axis=1, skipna=True)}),
+    Operation("unsorted_segment_last", _BY_UNSORTED),
+    Operation("segment_count", _BY_SORTED, dtypes=()),
+    Operation("unsorted_segment_count", _BY_UNSORTED, dtypes=()),
 ]
 CASES = {label: case for operation in OPERATIONS for label, case in operation.small.items()}
 assert len(CASES) == sum(len(operation.small) for operation in OPERATIONS), "two cases share a label"

@@ -97,6 +97,10 @@ def near_one(rng, shape, dtype=np.float32):
     return (1 + wild(rng, shape, np.result_type(np.float32, dtype)) / 2048).astype(dtype)
 
 
+def with_gaps(rng, values, share=0.2):
+    return np.where(rng.random(values.shape) < share, values.dtype.type(np.nan), values)
+
+
 def ids_of_lengths(lengths, rng=None):
     ids = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     return ids if rng is None else rng.permutation(ids)

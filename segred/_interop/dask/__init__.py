@@ -4,6 +4,8 @@ Each chunk shrinks its terms as far as the arithmetic allows. Neighbouring chunk
 deals the segments out to parts of about a chunk's size. A second tree sorts the parts' results into blocks.
 """
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -11,12 +13,15 @@ import dask.array as da
 import numpy as np
 
 from segred._core.arrays import Shape
+from segred._core.dtypes import DType
 from segred._interop.dask import tasks
-from segred._interop.dask.chunks import without_empty_chunks
+from segred._interop.dask.chunks import UNKNOWN, without_empty_chunks
 from segred._interop.dask.graph import lazy_reduction
+from segred._interop.dask.variance import lazy_variance
 from segred._ops.pointwise import Map
 from segred._ops.reduce.primitives import Reduce
 from segred._ops.segments import OffsetsToIds
+from segred._ops.statistics.primitives import Statistic
 from segred._runtime.adapters import ADAPTERS, Adapter, Operand, Spec
 from segred._runtime.dispatch import apply, values_of
 from segred._runtime.ids import GroupedIds, PlainIds, with_known_bound
@@ -29,8 +34,9 @@ class _Dask(Adapter):
     def require_usable(self, raw: da.Array, name: str) -> None:
         if type(raw._meta) is not np.ndarray:
             raise TypeError(f"{name} must have chunks that are NumPy arrays, not {type(raw._meta).__name__}")
-        if np.isnan(raw.size):
-            raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes() first")
+
+    def describe(self, raw: da.Array) -> tuple[Shape, DType]:
+        return tuple(UNKNOWN if math.isnan(length) else length for length in raw.shape), raw.dtype
 
     def is_on_gpu(self, raw: da.Array) -> bool:
         return False
@@ -42,7 +48,15 @@ class _Dask(Adapter):
         return operand.raw
 
     def reshape(self, raw: da.Array, shape: Shape) -> da.Array:
-        return without_empty_chunks(raw).reshape(shape)
+        if UNKNOWN not in shape:
+            return without_empty_chunks(raw).reshape(shape)
+        # Only weights come here, to gain and lose axes of length 1.
+        squeezed = raw[tuple(0 if length == 1 else slice(None) for length in raw.shape)]
+        return squeezed[tuple(None if length == 1 else slice(None) for length in shape)]
+
+    def full(self, scalar: Operand, is_weak: bool, shape: Shape, like: da.Array) -> da.Array:
+        meta = np.empty((0,) * like.ndim, scalar.dtype)
+        return like.map_blocks(functools.partial(tasks.full_like, scalar.raw), meta=meta)
 
     def apply(self, call: Primitive) -> Sequence[da.Array]:
         def plain(operand: Operand | None, name: str) -> Any:
@@ -52,17 +66,19 @@ class _Dask(Adapter):
                 raise ValueError(f"{name} is on a GPU, and so cannot go with a Dask array")
             return values_of(operand, name)
 
+        if isinstance(call, Map) and not call.x.shape and UNKNOWN not in call.shape:  # a scalar for each row
+            return [da.broadcast_to(call.x.raw, call.shape)]
         if isinstance(call, Map):  # a conversion to a reduction's dtype
             meta = np.empty((0,) * len(call.shape), call.dtype)
             return [call.x.raw.map_blocks(tasks.converted, call.dtype, meta=meta)]
-        call = cast(Reduce, with_known_bound(call))
+        call = cast(Reduce | Statistic, with_known_bound(call))
         by, bound = call.by, call.by.known_bound
         is_rebuilt = isinstance(by, GroupedIds) and not by.trusted
         ids = plain(apply(OffsetsToIds(by)) if by.values is None or is_rebuilt else by.values, by.rule.argument)
-        data, weights = plain(call.data, "data"), plain(call.weights, "weights")
-        return [
-            lazy_reduction(call.replace(by=PlainIds(Spec(by.shape, ids.dtype), bound, by.rule)), data, weights, ids)
-        ]
+        data, by = plain(call.data, "data"), PlainIds(Spec(by.shape, ids.dtype), bound, by.rule)
+        if isinstance(call, Statistic):
+            return [lazy_variance(call.replace(by=by), data, ids)]
+        return [lazy_reduction(call.replace(by=by), data, plain(call.weights, "weights"), ids)]
 
 
 ADAPTERS["dask.array"] = _Dask()

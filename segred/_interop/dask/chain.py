@@ -11,6 +11,7 @@ import dask.array as da
 from dask.core import flatten, get_dependencies
 
 from segred._core.records import RUN
+from segred._interop.dask.chunks import UNKNOWN
 from segred._interop.dask.partials import levels_for, needs_order
 from segred._interop.dask.tree import Graph, Key
 from segred._ops.reduce.primitives import Reduce
@@ -23,7 +24,7 @@ def suits(call: Reduce, rows: int) -> bool:
     """Tell whether chunks of this many rows are larger than the open runs, and hold few whole ones."""
     bound, is_ordered = call.by.known_bound, bool(call.deterministic) and needs_order(call.reduction.fold)
     fits = bound * levels_for(call.by.size) <= rows < bound * _MOST_RUNS * RUN
-    return is_ordered and fits and not call.by.rule.ascending
+    return is_ordered and fits and not call.by.rule.ascending and UNKNOWN not in call.by.shape
 
 
 def loaders(*arrays: da.Array | None) -> Graph | None:

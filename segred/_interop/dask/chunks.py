@@ -15,9 +15,23 @@ from segred._ops.reduce.primitives import Reduce
 _MOST_BLOCKS = 1 << 17
 
 
+class _Unknown(int):
+    def __repr__(self) -> str:
+        return "nan"
+
+
+UNKNOWN = _Unknown(1 << 47)  # stands for the length of an axis whose chunks have unknown sizes, and exceeds it
+
+
 def without_empty_chunks(array: da.Array) -> da.Array:
-    """Dask cannot reshape an array that has any."""
-    return array.rechunk(tuple(tuple(filter(None, each)) or (0,) for each in array.chunks))
+    """Dask cannot reshape an array that has any. Those along an axis of unknown length stay."""
+    known = (axis for axis, length in enumerate(array.shape) if not math.isnan(length))
+    return array.rechunk({axis: tuple(filter(None, array.chunks[axis])) or (0,) for axis in known})
+
+
+def rows_per_chunk(ids: da.Array, row_bytes: int) -> int:
+    """Chunks of unknown size are taken to be as large as Dask would make them."""
+    return max(1, _chunk_bytes() // row_bytes) if math.isnan(ids.size) else max(1, *ids.chunks[0])
 
 
 def keeps_rows(call: Reduce) -> bool:
@@ -29,8 +43,12 @@ def keeps_rows(call: Reduce) -> bool:
 def aligned(call: Reduce, data: Any, weights: Any, ids: Any) -> tuple[Any, Any, da.Array]:
     """Merge the ids' axes into one, and give all the chunks of the first Dask array along it."""
     axis, along, count = call.axis, call.by.shape, call.by.size
+    if any(each is not None and math.isnan(each.size) for each in (data, weights, ids)):
+        return _aligned_unknown(axis, data, weights, ids)
 
     def flat(array: Any, axis: int) -> Any:
+        if ids.ndim == 1 and len(along) != 1:  # they have been merged before
+            return array
         before, after = array.shape[:axis], array.shape[axis + len(along) :]
         broadcast = da.broadcast_to if isinstance(array, da.Array) else np.broadcast_to
         if not count:
@@ -52,6 +70,28 @@ def aligned(call: Reduce, data: Any, weights: Any, ids: Any) -> tuple[Any, Any, 
         return array.rechunk(wanted) if isinstance(array, da.Array) else da.from_array(array, wanted)
 
     return chunked(data, chunks), chunked(weights, chunks), chunked(ids, chunks[axis:])
+
+
+def _aligned_unknown(axis: int, data: Any, weights: Any, ids: da.Array) -> tuple[Any, Any, da.Array]:
+    """Chunks of unknown size cannot be cut, so they must line up already. Tasks check their sizes."""
+    for name, array, at in (("segment_ids", ids, 0), ("data", data, axis), ("weights", weights, axis)):
+        if array is None:
+            continue
+        if ids.ndim > 1 or any(math.isnan(length) for i, length in enumerate(array.shape) if i != at):
+            raise ValueError(
+                f"{name} has shape {array.shape}, but only the axis of 1-D ids may have chunks of unknown size; "
+                "call its compute_chunk_sizes() first"
+            )
+        if array.numblocks[at] != ids.npartitions:
+            raise ValueError(
+                f"{name} has {array.numblocks[at]} chunks of unknown size, but the ids have {ids.npartitions}; "
+                "call compute_chunk_sizes() on both"
+            )
+    if weights is not None:
+        weights = weights.rechunk(
+            {i: data.chunks[i] for i, length in enumerate(weights.shape) if i != axis and length > 1}
+        )
+    return data, weights, ids
 
 
 def _narrowed(chunks: list[Any], axis: int, count: int, item_bytes: int) -> list[Any]:

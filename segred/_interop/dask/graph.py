@@ -10,9 +10,10 @@ import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
+from segred._core.dtypes import native
 from segred._core.records import RUN
 from segred._interop.dask import chain, tasks
-from segred._interop.dask.chunks import aligned, keeps_rows, segments_per_block
+from segred._interop.dask.chunks import aligned, keeps_rows, rows_per_chunk, segments_per_block
 from segred._interop.dask.tables import joined
 from segred._interop.dask.tree import Graph, Key, Tree
 from segred._ops.reduce.primitives import Reduce
@@ -22,18 +23,24 @@ from segred._runtime.ids import AnyIds
 
 def lazy_reduction(call: Reduce, data: Any, weights: Any, ids: Any) -> da.Array:
     """The three arrays, each a Dask array, an ndarray or None, stand for those of the call."""
-    (spec,), axis, count, bound = call.specs(), call.axis, call.by.size, call.by.known_bound
+    (spec,), axis, count, bound = call.specs(), call.axis, int(call.by.size), call.by.known_bound
     if not spec.size:
         return _only_checking(call, spec, aligned(call.replace(axis=0), None, None, ids)[2])
     data, weights, ids = aligned(call, data, weights, ids)
-    chunks, rows = ids.chunks if data is None else data.chunks, max(1, *ids.chunks[0])
+    chunks = ids.chunks if data is None else data.chunks
     row_bytes = spec.dtype.itemsize * math.prod(max(each) for i, each in enumerate(chunks) if i != axis)
+    rows = rows_per_chunk(ids, row_bytes)
     block_length = segments_per_block(bound, rows, ids.npartitions, row_bytes)
     lengths = (block_length,) * (bound // block_length) + (bound % block_length,) * (bound % block_length > 0)
     out_chunks = *chunks[:axis], lengths, *chunks[axis + 1 :]
 
     loaders = chain.loaders(data, weights, ids) if chain.suits(call, rows) else None
-    job = tasks.Job(call.reduction, bool(call.deterministic), count, axis, bound if loaders else 0)
+    data_type, weights_type = (None if each is None else native(each.dtype) for each in (data, weights))
+    only_counts, carried = call.operation == "count" and not call.skipna, bound if loaders else 0
+    job = tasks.Job(
+        call.reduction, bool(call.deterministic), count, axis, data_type, weights_type, only_counts, carried
+    )
+    count = min(count, rows * ids.npartitions)  # a guess, if it is unknown
     token, graph = tokenize(repr((job, tasks.IdRule.of(call.by), out_chunks)), data, weights, ids), Graph()
     name, groups = f"segment-{call.operation}-{token}", _add_groups(graph, token, call.by, ids)
     earlier: list[Any] = [None] * len(groups)
@@ -53,7 +60,7 @@ def lazy_reduction(call: Reduce, data: Any, weights: Any, ids: Any) -> da.Array:
         if loaders:
             leaves = [chain.add_chain(graph, (f"carry-{token}", *others), leaves, loaders)]
         states = merging.build(graph, (f"merge-{token}", *others), leaves, tasks.share_of_state, tasks.merged_states)
-        results = [(partial(tasks.finished, job.reduction), state) for state in states]
+        results = [(partial(tasks.finished, job), state) for state in states]
         tables = sorting.build(graph, (f"results-{token}", *others), results, tasks.share_of_table, joined)
         for place, table in zip(places, tables, strict=False):
             shape = tuple(each[i] for each, i in zip(out_chunks, place, strict=True))
@@ -79,11 +86,18 @@ def _key_of(array: da.Array | None, place: tuple[int, ...]) -> Key | None:
 
 def _add_groups(graph: Graph, token: str, by: AnyIds, ids: da.Array) -> list[Key]:
     keys: list[Key] = [(f"group-{token}", i) for i in range(ids.npartitions)]
-    for i, start in enumerate(itertools.accumulate(ids.chunks[0][:-1], initial=0)):
-        graph[keys[i]] = partial(tasks.grouped, tasks.IdRule.of(by), start), (ids.name, i)
-        if i and by.rule.ascending and by.rule.validate:
-            graph[f"last-{token}", i] = tasks.last_id, (ids.name, i - 1)
-            graph[keys[i]] += ((f"last-{token}", i),)
+    rule, sizes = tasks.IdRule.of(by), ids.chunks[0]
+    starts = list(itertools.accumulate(sizes, initial=0))
+    for i, key in enumerate(keys):
+        before, earlier = (f"before-{token}", i), (ids.name, i - 1)
+        if not (i and by.rule.validate and (by.rule.ascending or math.isnan(starts[i]))):
+            graph[key] = partial(tasks.grouped, rule, tasks.Before(starts[i] if by.rule.validate else 0)), (ids.name, i)
+            continue
+        if math.isnan(starts[i - 1]):  # only the chunks themselves tell where this one starts
+            graph[before] = tasks.after, (before[0], i - 1), earlier
+        else:
+            graph[before] = partial(tasks.after, tasks.Before(starts[i - 1])), earlier
+        graph[key] = partial(tasks.grouped, rule), before, (ids.name, i)
     return keys
 
 

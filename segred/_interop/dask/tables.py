@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,9 +11,11 @@ from numpy.typing import NDArray
 
 from segred._core.arrays import Array
 from segred._core.device import Device
-from segred._core.dtypes import LARGEST_INT, native
+from segred._core.dtypes import LARGEST_INT, component, native
 from segred._core.layout import contiguous, flat_integers
 from segred._core.records import Epilogue, Fold, Grouping, Ids, terms_of
+from segred._ops.reduce.folds import fold_terms
+from segred._runtime.arguments import fill_bits
 from segred._runtime.dispatch import on_device
 from segred._runtime.signatures import Static
 
@@ -77,7 +80,9 @@ def folded(
 def _folded(device: Device, values: Array, weights: Array | None, offsets: Array, order: Array, fold: Fold) -> Array:
     terms = terms_of(values, None, values.shape[1], weights and contiguous(device, weights))
     grouping = Grouping(contiguous(device, offsets), contiguous(device, order, offsets.dtype), offsets.size - 1)
-    return device.fold.reduce(device, fold, terms, grouping, Epilogue())
+    # A segment whose terms are all skipped stays missing.
+    fill = fill_bits(math.nan, component(fold.out), "fill_value") if fold.missing else 0
+    return fold_terms(device, fold, terms, grouping, Epilogue(fill=fill))
 
 
 def totals(fold: Fold, table: Table) -> Table:

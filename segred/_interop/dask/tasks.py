@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from segred._core.arrays import Array, Shape
 from segred._core.device import Device
-from segred._core.dtypes import INT64, DType, native, unsigned
+from segred._core.dtypes import INT64, DType, component, native, unsigned
 from segred._core.layout import contiguous
-from segred._core.records import UNSCALED
+from segred._core.records import COUNTED, KEPT, UNSCALED, Fold
 from segred._core.tracing import value_of
 from segred._interop.dask.partials import Arithmetic, Carried, Partial, arithmetic_of
 from segred._interop.dask.tables import Groups, Table, groups_of, joined, totals
 from segred._ops.pointwise import mapped
-from segred._ops.reduce.folds import COUNTING, DATA, WEIGHTS, Reduction, addends, quotient
+from segred._ops.reduce.folds import COUNTING, DATA, WEIGHTS, Addend, Reduction, addends, quotient
 from segred._runtime.dispatch import on_device
 from segred._runtime.ids import AnyIds, DeviceIds, PlainIds, Rule
 from segred._runtime.operands import as_ids, as_operand, wrap
@@ -34,6 +34,9 @@ class Job(NamedTuple):
     is_ordered: bool
     count: int  # type: ignore[assignment]
     axis: int
+    data: DType | None  # as declared, like the next
+    weights: DType | None
+    only_counts: bool  # whether the data's values are of no account
     carried_segments: int = 0  # all of them, if each chunk takes up the state of the one before
 
 
@@ -46,23 +49,35 @@ class IdRule(NamedTuple):
 
     @classmethod
     def of(cls, ids: AnyIds) -> "IdRule":
-        return cls(ids.rule, ids.shape, ids.known_bound)
+        return cls(ids.rule, tuple(map(int, ids.shape)), ids.known_bound)
 
 
 def converted(chunk: NDArray[Any], dtype: DType) -> NDArray[Any]:
     return mapped("copy", as_operand(chunk, "data"), dtype=dtype).raw
 
 
-def last_id(ids: NDArray[Any]) -> NDArray[Any]:
-    return ids[-1:].copy()
+def full_like(scalar: NDArray[Any], chunk: NDArray[Any]) -> NDArray[Any]:
+    return np.broadcast_to(scalar, chunk.shape)
 
 
-def grouped(by: IdRule, start: int, ids: NDArray[Any], previous: NDArray[Any] | None = None) -> Groups:
-    """Check and group the chunk of the flat ids that begins at `start`. Sorted ones need the id before it."""
+class Before(NamedTuple):
+    """What the check of a chunk of the flat ids needs of the earlier ones."""
+
+    start: int = 0
+    last_id: NDArray[Any] | None = None
+
+
+def after(before: Before, ids: NDArray[Any]) -> Before:
+    return Before(before.start + len(ids), ids[-1:].copy() if len(ids) else before.last_id)
+
+
+def grouped(by: IdRule, before: Before, ids: NDArray[Any]) -> Groups:
+    """Check and group a chunk of the flat ids."""
     ids = as_ids(ids, by.rule.argument, takes_bools=True).raw
-    given = ids if previous is None else np.concatenate([previous, ids])
+    given = np.concatenate([before.last_id, ids]) if by.rule.ascending and before.last_id is not None else ids
     if by.rule.validate:
-        run_direct(_check_chunk, given, by.bound, start + len(ids) - len(given), Static(by.rule), *by.shape)
+        start = before.start + len(ids) - len(given)
+        run_direct(_check_chunk, given, by.bound, start, Static(by.rule), *by.shape)
     return groups_of(ids, by.bound)
 
 
@@ -89,39 +104,32 @@ def earlier_counts(tables: Sequence[Table], wanted: Table | None = None) -> Tabl
     return table if wanted is None else table.take(np.flatnonzero(np.isin(table.segments, wanted.segments)))
 
 
+def declared(chunk: Any, name: str, dtype: DType | None) -> Any:
+    """Dask holds no chunk to what its array declares."""
+    chunk = chunk if chunk is None else as_operand(chunk, name).raw
+    if chunk is not None and native(chunk.dtype) != dtype:
+        raise TypeError(f"{name} has a chunk of dtype {chunk.dtype}, but its Dask array declares {dtype}")
+    return chunk
+
+
+def require_rows(chunk: Any, name: str, axis: int, count: int) -> None:
+    if chunk is not None and chunk.shape[axis] != count:
+        raise ValueError(f"{name} has a chunk of {chunk.shape[axis]} rows, where the ids have one of {count}")
+
+
 def started(job: Job, groups: Groups, earlier: Table | State | None, data: Any, weights: Any) -> State:
     """`earlier` is the counts of the chunks before, or if the job carries its state, that state."""
-    fold, ranks = job.reduction.fold, np.zeros(len(groups.segments), INT64)
-    # Dask holds no chunk to what its array declares.
-    data, weights = (
-        each if each is None else as_operand(each, name).raw for each, name in ((data, "data"), (weights, "weights"))
-    )
-    if data is not None and native(data.dtype) != fold.data:
-        raise TypeError(f"data has a chunk of dtype {data.dtype}, but its Dask array declares {fold.data}")
+    ranks, count = np.zeros(len(groups.segments), INT64), len(groups.order)
+    data, weights = declared(data, "data", job.data), declared(weights, "weights", job.weights)
+    require_rows(data, "data", job.axis, count)
+    require_rows(weights, "weights", job.axis, count)
     if isinstance(earlier, Table):
         _, mine, theirs = np.intersect1d(groups.segments, earlier.segments, assume_unique=True, return_indices=True)
         ranks[mine] = earlier.values[0, theirs, 0]
-    count = len(groups.order)
     state: State = []
-    before, after = ((), ()) if data is None else (data.shape[: job.axis], data.shape[job.axis + 1 :])
-
-    def as_rows(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
-        """Return (outer or 1, count, groups) weights."""
-        outer = array.shape[: job.axis] if math.prod(array.shape[: job.axis]) == 1 else before
-        shape = *outer, count, *array.shape[job.axis + 1 :]
-        return np.broadcast_to(converted(array, dtype), shape).reshape(
-            math.prod(outer), count, math.prod(shape[job.axis + 1 :])
-        )
-
     for addend in addends(job.reduction, weights is not None):
-        factors = None if addend.weights is None else as_rows(weights, addend.weights)
-        if addend.terms == WEIGHTS:
-            values = as_rows(weights, addend.fold.data)
-        elif addend.terms == DATA and data is not None:
-            values = data.reshape(math.prod(before), count, math.prod(after))
-        else:
-            values = np.broadcast_to(np.ones((), addend.fold.data), (1, count, 1))
-        arithmetic = arithmetic_of(addend.fold, job.is_ordered, job.count, job.carried_segments)
+        fold, values, factors = _without_missing(addend.fold, *_terms_of(job, addend, count, data, weights))
+        arithmetic = arithmetic_of(fold, job.is_ordered, job.count, job.carried_segments)
         carried = earlier[len(state)][1] if isinstance(earlier, list) else None
         if isinstance(arithmetic, Carried):
             partial = arithmetic.start(values, factors, groups, carried)
@@ -130,6 +138,40 @@ def started(job: Job, groups: Groups, earlier: Table | State | None, data: Any, 
             partial = partial if carried is None else _merged(arithmetic, [carried, partial])
         state.append((arithmetic, partial))
     return state
+
+
+def _terms_of(job: Job, addend: Addend, count: int, data: Any, weights: Any) -> tuple[NDArray[Any], Any]:
+    """Return (outer, count, width) values, and any (outer or 1, count, groups) weights."""
+    before, after = ((), ()) if data is None else (data.shape[: job.axis], data.shape[job.axis + 1 :])
+
+    def as_rows(dtype: DType) -> NDArray[Any]:
+        outer = weights.shape[: job.axis] if math.prod(weights.shape[: job.axis]) == 1 else before
+        groups = weights.shape[job.axis + 1 :]
+        whole = np.broadcast_to(converted(weights, dtype), (*outer, count, *groups))
+        return whole.reshape(math.prod(outer), count, math.prod(groups))
+
+    factors = None if addend.weights is None else as_rows(addend.weights)
+    if addend.squares:
+        factors = mapped("multiply", wrap(factors), wrap(factors)).raw
+    if addend.terms == WEIGHTS:
+        return as_rows(addend.fold.data), factors
+    if addend.terms == DATA and data is not None and not job.only_counts:
+        return data.reshape(math.prod(before), count, math.prod(after)), factors
+    return np.broadcast_to(np.ones((), addend.fold.data), (1, count, 1)), factors
+
+
+def _without_missing(fold: Fold, values: NDArray[Any], weights: Any) -> tuple[Fold, NDArray[Any], Any]:
+    """Terms travel and are folded again, when a NaN among them would no longer be a missing value."""
+    if not fold.missing or fold.selects:
+        return fold, values, weights
+    is_missing = np.isnan(values)
+    if weights is not None:  # a weight that is not finite must be left out too
+        weights = np.where(is_missing, 0, weights.repeat(values.shape[2] // weights.shape[2], 2)).astype(weights.dtype)
+    if fold.missing == COUNTED:
+        values, weights = ~is_missing if weights is None else weights, None
+    else:
+        values = np.where(is_missing, np.array(fold.combine == "multiply", values.dtype), values)
+    return fold._replace(data=native(values.dtype), missing=KEPT), values, weights
 
 
 def share_of_table(rows_for: Selector, table: Table) -> Table:
@@ -153,31 +195,37 @@ def _merged(arithmetic: Arithmetic, partials: Sequence[Partial]) -> Partial:
     return arithmetic.shrink([joined(tables) for tables in zip(*partials, strict=True)])
 
 
-def finished(reduction: Reduction, state: State) -> Table:
+def finished(job: Job, state: State) -> Table:
     """Return the results of the segments that are present in a part."""
     tables = [arithmetic.finish(partial) for arithmetic, partial in state]
-    segments, values, _ = tables[0]
-    if reduction.epilogue.scaling == UNSCALED:
-        return Table(segments, converted(values, reduction.fold.out))
-    return Table(segments, _quotient(Static(reduction), *(each.values for each in tables)).reshape(values.shape))
+    (segments, values, _), reduction = tables[0], job.reduction
+    if reduction.epilogue.scaling != UNSCALED:
+        return Table(segments, _quotient(Static(reduction), job.weights is not None, *(each.values for each in tables)))
+    values = converted(values, reduction.fold.out)
+    if reduction.fold.selects and reduction.fold.missing:
+        values[np.isnan(values)] = _of_empty_segment(reduction)
+    return Table(segments, values)
 
 
 @on_device
-def _quotient(device: Device, reduction: Reduction, *sums: Array) -> Array:
-    return quotient(device, reduction, [contiguous(device, each) for each in sums])
+def _quotient(device: Device, reduction: Reduction, weighted: bool, *sums: Array) -> Array:
+    return quotient(device, reduction, weighted, [contiguous(device, each) for each in sums])
 
 
 def nothing(shape: Shape, dtype: DType, checks: object) -> NDArray[Any]:
     return np.empty(shape, dtype)
 
 
+def _of_empty_segment(reduction: Reduction) -> NDArray[Any]:
+    fold, real = reduction.fold, component(reduction.fold.out)
+    if fold.combine == "multiply":
+        return np.ones((), fold.out)
+    return np.array(reduction.epilogue.fill).astype(unsigned(real)).view(real).astype(fold.out)
+
+
 def block(job: Job, start: int, shape: Shape, results: Table) -> NDArray[Any]:
     """Return the result's block that begins at segment `start`."""
-    fold, epilogue, *_ = job.reduction
-    if fold.combine in ("min", "max"):
-        empty = np.array(epilogue.fill).astype(unsigned(fold.out)).view(fold.out)
-    else:
-        empty = np.array(fold.combine == "multiply", fold.out)
+    empty = _of_empty_segment(job.reduction)
     out = np.full((math.prod(shape[: job.axis]), shape[job.axis], math.prod(shape[job.axis + 1 :])), empty)
     out[:, results.segments - np.int64(start)] = results.values
     return out.reshape(shape)

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import Primitive as JaxPrimitive
 from jax.interpreters import ad, batching, mlir
 
+from segred._core.arrays import Shape
 from segred._core.dtypes import is_bfloat16, is_supported, native, unsigned
 from segred._core.settings import OTHERS, SEGMENTS, is_deterministic_by_default, mode
 from segred._interop.jax import pytrees  # noqa: F401  (it registers them)
@@ -59,6 +60,11 @@ class _Jax(Adapter):
     def placed_like(self, operand: Operand, like: jax.Array) -> jax.Array:
         with jax.ensure_compile_time_eval():
             return jax.device_put(_as_jax(operand), _whole_beside(like))
+
+    def full(self, scalar: Operand, is_weak: bool, shape: Shape, like: jax.Array) -> jax.Array:
+        return jnp.full(
+            shape, scalar.raw, jax.dtypes.canonicalize_dtype(native(scalar.dtype)), device=_whole_beside(like)
+        )
 
     def default_setting(self, kind: str, raw: jax.Array) -> Setting:
         # JAX's cache cannot see the variables, so they are read when the computation runs.

@@ -9,6 +9,7 @@ from segred._core.settings import SEGMENTS
 from segred._ops.pointwise import copied, data_for
 from segred._ops.reduce.folds import sum_type
 from segred._ops.reduce.primitives import Gather, Reduce
+from segred._ops.reduce.segment import as_skipna, as_terms
 from segred._ops.reduce.unique import as_sparse_grad, ranked
 from segred._ops.segments import OffsetsToIds, Segments, ids_of
 from segred._runtime.adapters import load_adapter
@@ -68,6 +69,7 @@ def bincount(
     length: int | None = None,
     dtype: Any = None,
     exact: bool = False,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -80,6 +82,7 @@ def bincount(
         length: If given, the result has exactly this many bins instead, and larger values are dropped.
         dtype: The type that the weights are converted to, and that of the result.
         exact: If true, a bin is the true sum of its weights, rounded once.
+        skipna: If true, weights that are NaN are left out.
         deterministic: If true, a bin has the bits of the same `unsorted_segment_sum`.
         validate: If false, negative values are dropped.
 
@@ -99,13 +102,14 @@ def bincount(
         if weights.shape != x.shape:
             raise ValueError(f"weights has shape {weights.shape}, but x has shape {x.shape}")
     out = sum_type(INT64 if weights is None else weights.dtype) if dtype is None else as_dtype(dtype)
+    skipna = as_skipna(skipna, weights or x, out)
     if weights is not None:
         weights = data_for(weights, "weights", out)
     if weights is not None and weights.place() is load_adapter("numpy"):  # these go with `x`, and others lead
         weights = placed_like(weights, x)
     by = PlainIds(x, length, Rule("x", "bincount", as_validate(validate), may_exceed=length is not None), minlength)
     setting = resolve_mode(deterministic, [weights, x], exact=exact)
-    return apply(Reduce("sum", weights, out, by=by, axis=0, deterministic=setting)).raw
+    return apply(Reduce("sum", weights, out, skipna=skipna, by=by, axis=0, deterministic=setting)).raw
 
 
 @entry
@@ -115,6 +119,7 @@ def unique_segment_sum(
     *,
     dtype: Any = None,
     exact: bool = False,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> tuple[Any, Any]:
@@ -128,14 +133,16 @@ def unique_segment_sum(
     >>> segred.unique_segment_sum([1.0, 2.0, 4.0], [10**15, 7, 10**15])
     (array([               7, 1000000000000000]), array([2., 5.]))
     """
-    data = as_operand(data, "data")
     by = ids_of(segment_ids, None, Rule("segment_ids", "unique_segment_sum", as_validate(validate), may_drop=True))
+    data = as_terms(data, by)
     as_ids_axis(0, data.shape, by.shape)
     require_together({"data": data, "segment_ids": by.given})
     setting = resolve_mode(deterministic, [data], SEGMENTS, exact)
     out = sum_type(data.dtype) if dtype is None else as_dtype(dtype)
+    skipna = as_skipna(skipna, data, out)
     data, by = data_for(data, "data", out), by.with_bound(LARGEST_INT)
     present, ranks = ranked(by, position_type(by.known_bound) if by.values is None else native(by.values.dtype))
     if present.place() != data.place():  # a copy is a result of the data's library, in a type that it holds
         present = copied(placed_like(present, data))
-    return present.raw, apply(Reduce("sum", data, out, by=ranks, axis=0, deterministic=setting if exact else True)).raw
+    sums = Reduce("sum", data, out, skipna=skipna, by=ranks, axis=0, deterministic=setting if exact else True)
+    return present.raw, apply(sums).raw

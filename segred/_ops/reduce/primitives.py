@@ -14,9 +14,10 @@ from segred._core.arrays import Array, Shape
 from segred._core.device import Device, require_room
 from segred._core.dtypes import BOOL, DType, arithmetic_type, native, position_type, widened
 from segred._core.layout import contiguous, flat_integers
-from segred._core.records import Grouping, Terms, rounding
-from segred._ops.pointwise import Map, fitted, mapped, then
+from segred._core.records import ENDS, Grouping, Terms, rounding
+from segred._ops.pointwise import fitted, mapped, only_where, then
 from segred._ops.reduce.folds import Layout, Reduction, reduce, reduction_for, terms_for
+from segred._ops.reduce.scans import ExclusiveProduct, is_first_of
 from segred._runtime.adapters import Operand, Spec, array_of
 from segred._runtime.autodiff import pullback
 from segred._runtime.dispatch import apply
@@ -32,8 +33,9 @@ class Reduce(Segmented, stored_as="reduce"):
     dtype: DType
     weights: Operand | None = None
     rows: AnyIds | None = None
-    fill: int = 0  # the bits of an empty segment's min or max
+    fill: int = 0  # as in `Epilogue`
     sparse_grad: bool = False
+    skipna: bool = False
 
     sizes, operands = ("fill",), ("data", "weights")
 
@@ -44,7 +46,7 @@ class Reduce(Segmented, stored_as="reduce"):
     @property
     def reduction(self) -> Reduction:
         data = arithmetic_type(self.dtype, self.dtype) if self.data is None else native(self.data.dtype)
-        return reduction_for(self.operation, data, self.dtype, self.fill, self.is_exact)
+        return reduction_for(self.operation, data, self.dtype, self.fill, self.is_exact, self.skipna)
 
     def specs(self) -> list[Spec]:
         before, after = self.around
@@ -64,7 +66,9 @@ class Reduce(Segmented, stored_as="reduce"):
 
         # Columns that repeat another have its results too.
         data = array_of(self.data)
-        if data is not None and data.given_strides is not None:
+        if self.operation == "count" and not self.skipna:
+            data, before, after = None, (1,) * len(before), (1,) * len(after)
+        elif data is not None and data.given_strides is not None:
             data = self._distinct_columns(data)
             before, after = _around(data, self.axis, self.rows, self.by)
         layout = Layout(data, None, array_of(self.weights), before, self.by.shape, after)
@@ -109,56 +113,78 @@ class Reduce(Segmented, stored_as="reduce"):
         return self.operation in ("min", "max")
 
     def needs_operand(self, operand: str) -> bool:
-        return self.operation not in (("sum", "mean", "sqrt_n") if operand == "data" else ("sum",))
+        if operand == "data":
+            return self.skipna or self.operation not in ("sum", "mean", "sqrt_n")
+        return self.operation != "sum"
 
     def derivative(self, operand: str, result: Operand) -> Chain:
-        if self.operation == "sum":
+        if self.operation == "sum" and not self.skipna:
             return self.as_step(operand)
         data = cast(Operand, self.data)
         wide = arithmetic_type(data.dtype, self.dtype)
-        total = self.replace(operation="sum", dtype=wide, fill=0)
-        if self.operation == "prod":
-            factors = apply(ExclusiveProduct(_widened_to(wide, data), by=self.by, axis=self.axis))
-            return total.replace(weights=factors, dtype=self.dtype).as_step("data")
+        total = self.replace(operation="sum", dtype=wide, fill=0, skipna=False)
         if self.operation in ("min", "max"):
-            # The terms that equal the result share it equally.
-            selection: list[LinearStep] = []
-            if self.rows is not None:
-                selected = Gather(
-                    data, None, self.rows, self.axis, native(data.dtype), deterministic=self.deterministic
-                )
-                selection, data = selected.as_step("data"), apply(selected)
-                total = total.replace(data=data, rows=None)
-            is_result = mapped("equal", data, self._per_term(result), BOOL)
-            ties = apply(total.replace(data=is_result, dtype=position_type(self.by.size)))
-            winners = Map("keep", Spec.of(data), is_result, data.shape, native(data.dtype))
-            return then([*selection, (winners, "x"), *total.as_step("data")], "divide", ties, self.dtype)
+            return self._extreme_chain(total, result)
+        present = mapped("present", data, dtype=BOOL) if self.skipna else None
+        if self.operation in ENDS:
+            is_end = is_first_of(
+                present or mapped("true", data, dtype=BOOL), self.by, self.axis, self.operation == "last"
+            )
+            return [only_where(data, is_end), *total.replace(dtype=self.dtype).as_step("data")]
+        masking = [only_where(data, present)] if present and operand == "data" else []
+        if self.operation == "prod":
+            data = mapped("or one", data, present) if present else data
+            factors = apply(ExclusiveProduct(_widened_to(wide, data), by=self.by, axis=self.axis))
+            return masking + total.replace(weights=factors, dtype=self.dtype).as_step("data")
+        if present and operand == "weights":
+            data = mapped("keep", data, present)
+        if self.operation == "sum":
+            return masking + total.replace(data=data, dtype=self.dtype).as_step(operand)
 
-        weights, divisor = self._divisor(total)
+        weights, divisor = self._divisor(total, present)
         if operand == "weights":
             # A weight adds its term to the total, and takes from the result by way of the divisor.
-            mean = apply(self.replace(dtype=wide))
+            mean = apply(self.replace(dtype=wide, fill=0))
             share = (
                 self._per_term(mean)
                 if self.operation == "mean"
                 else self._per_term(mapped("divide", mean, divisor), weights)
             )
             terms = _widened_to(wide, data) if self.rows is None else _gathered(self, data, None, self.rows, wide)
-            total = total.replace(data=mapped("subtract", terms, share, wide), rows=None)
-        return then(total.as_step(operand), "divide", divisor, self.dtype)
+            terms = mapped("subtract", terms, share, wide)
+            if present:
+                terms = mapped("keep", terms, _gathered(self, present, None, self.rows, BOOL) if self.rows else present)
+            total = total.replace(data=terms, rows=None)
+        return then(masking + total.as_step(operand), "divide", divisor, self.dtype)
 
-    def _divisor(self, total: Reduce) -> tuple[Operand | None, Operand]:
+    def _extreme_chain(self, total: Reduce, result: Operand) -> Chain:
+        """The terms that equal the result share it equally."""
+        data, selection = cast(Operand, self.data), list[LinearStep]()
+        if self.rows is not None:
+            selected = Gather(data, None, self.rows, self.axis, native(data.dtype), deterministic=self.deterministic)
+            selection, data = selected.as_step("data"), apply(selected)
+            total = total.replace(data=data, rows=None)
+        is_result = mapped("equal", data, self._per_term(result), BOOL)
+        ties = apply(total.replace(data=is_result, dtype=position_type(self.by.size)))
+        return then([*selection, only_where(data, is_result), *total.as_step("data")], "divide", ties, self.dtype)
+
+    def _divisor(self, total: Reduce, present: Operand | None) -> tuple[Operand | None, Operand]:
         """Return the weights in full, if there are any, and what a mean or a sqrt_n divides by."""
         by_root, plain = self.operation == "sqrt_n", total.replace(rows=None, weights=None)
         if self.weights is None:
-            counts = apply(plain.replace(data=None, axis=0, dtype=position_type(self.by.size)))
-            counts = counts.reshape((1,) * self.axis + counts.shape)
+            counting = total.replace(data=present) if present else plain.replace(data=None, axis=0)
+            counts = apply(counting.replace(dtype=position_type(self.by.size), sparse_grad=False))
+            counts = counts if present else counts.reshape((1,) * self.axis + counts.shape)
             return None, mapped("root", mapped("copy", counts, dtype=total.dtype)) if by_root else counts
         (before, _), rank = self.around, self.axis + len(self.by.shape)
         weights = mapped(
             "copy", self.weights, dtype=total.dtype, shape=before + self.by.shape + self.weights.shape[rank:]
         )
-        divisor = apply(plain.replace(data=weights, weights=weights if by_root else None))
+        if present:
+            factors = mapped("multiply", weights, weights) if by_root else weights
+            divisor = apply(total.replace(data=present, weights=factors, sparse_grad=False))
+        else:
+            divisor = apply(plain.replace(data=weights, weights=weights if by_root else None))
         return weights, mapped("root", divisor) if by_root else divisor
 
     def _per_term(self, results: Operand, weights: Operand | None = None) -> Operand:
@@ -247,45 +273,6 @@ class RowDot(Primitive, stored_as="row dot"):
         if operand == "left":
             return _sent(self, self.right, cotangent, self.right_rows, self.left_rows, self.left)
         return _sent(self, self.left, cotangent, self.left_rows, self.right_rows, self.right)
-
-
-class ExclusiveProduct(Segmented, stored_as="exclusive product"):
-    """Give each term the product of the others in its segment; or with `tangents`, that product's derivative."""
-
-    data: Operand
-    tangents: Operand | None = None
-
-    operands = "data", "tangents"
-
-    def is_per_term(self) -> bool:
-        return True
-
-    def specs(self) -> list[Spec]:
-        return [Spec(self.data.shape, widened(native(self.data.dtype)))]
-
-    def plan(self, device: Device) -> list[Array]:
-        (spec,), (before, after) = self.specs(), _around(self.data, self.axis, None, self.by)
-        if not spec.size:
-            return [device.empty(spec.shape, spec.dtype)]
-        shape = math.prod(before), self.by.size, math.prod(after)
-        values, tangents = (
-            each and contiguous(device, each.array, spec.dtype).reshape(shape) for each in (self.data, self.tangents)
-        )
-        grouping = DeviceIds(device, self.by).grouping()
-        return [device.scan.exclusive_product(device, values, tangents, grouping).reshape(spec.shape)]
-
-    def needs_operand(self, operand: str) -> bool:
-        return operand == "data"
-
-    def derivative(self, operand: str, result: Operand) -> Chain:
-        if operand == "tangents":
-            return self.as_step(operand)
-        if self.tangents is not None:
-            raise NotImplementedError("the derivatives of a segment product are available up to the second")
-        return [(self.replace(tangents=Spec.of(self.data)), "tangents")]
-
-    def transpose(self, operand: str, cotangent: Operand) -> Operand:
-        return fitted(apply(self.replace(tangents=cotangent)), cast(Operand, self.tangents))  # a Hessian is symmetric
 
 
 def _around(data: Operand | Array, axis: int, rows: AnyIds | None, along: AnyIds) -> tuple[Shape, Shape]:

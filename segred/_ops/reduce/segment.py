@@ -2,13 +2,16 @@
 
 from typing import Any
 
-from segred._core.dtypes import native
+import numpy as np
+
+from segred._core.dtypes import DType, component, is_integral, native
 from segred._core.settings import SEGMENTS
-from segred._ops.pointwise import data_for, weights_for
+from segred._ops.pointwise import data_for, mapped, weights_for
 from segred._ops.reduce.folds import default_result
 from segred._ops.reduce.primitives import Reduce
 from segred._ops.reduce.unique import as_sparse_grad, selection_of
 from segred._ops.segments import ids_of
+from segred._runtime.adapters import Operand
 from segred._runtime.arguments import (
     Validate,
     as_dtype,
@@ -22,7 +25,7 @@ from segred._runtime.arguments import (
 )
 from segred._runtime.dispatch import apply, entry, resolve_mode
 from segred._runtime.ids import AnyIds, PlainIds, Rule
-from segred._runtime.operands import as_operand, require_together
+from segred._runtime.operands import as_flag, as_operand, require_together, wrap
 
 # The prefixes of the functions' names.
 UNSORTED, SORTED, SPARSE = "unsorted_segment_", "segment_", "sparse_segment_"
@@ -38,13 +41,15 @@ def unsorted_segment_sum(
     weights: Any = None,
     dtype: Any = None,
     exact: bool = False,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
     """Sum the rows of `data` that share a segment id.
 
     Args:
-        data: A NumPy array, a list, a device array or a Dask array. The work runs where it lives.
+        data: A NumPy array, a list, a device array or a Dask array. The work runs where it lives. A scalar stands for
+            each row.
         segment_ids: Integers in any order, of shape ``data.shape[axis:axis + segment_ids.ndim]``, or a `Segments`.
             A row with a negative id is dropped, and an id of `num_segments` or more is an `IndexError`.
         num_segments: By default the largest id + 1.
@@ -54,6 +59,7 @@ def unsorted_segment_sum(
         dtype: The type that the terms are converted to, and that of the result. By default it is that of `data`, but
             int64 for bools and for integers other than uint64.
         exact: If true, a sum is the true sum of its terms, rounded once, in whatever order they come.
+        skipna: If true, an element that is NaN is left out, with its weight, and a segment of only those is empty.
         deterministic: If true, a segment's bits depend only on its own rows and their order, on any device. That is
             the default, unless `deterministic_mode` or the environment turns it off.
         validate: If false, the ids' values go unchecked and rows with an id out of range are dropped. If "deferred",
@@ -67,7 +73,18 @@ def unsorted_segment_sum(
     array([2., 0., 5.])
     """
     return reduce_segments(
-        UNSORTED, "sum", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact, dtype
+        UNSORTED,
+        "sum",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis,
+        weights,
+        exact,
+        dtype,
+        skipna=skipna,
     )
 
 
@@ -79,6 +96,7 @@ def unsorted_segment_prod(
     *,
     axis: int = 0,
     dtype: Any = None,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -90,7 +108,7 @@ def unsorted_segment_prod(
     array([ 2.,  1., 12.])
     """
     return reduce_segments(
-        UNSORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis, dtype=dtype
+        UNSORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis, dtype=dtype, skipna=skipna
     )
 
 
@@ -102,6 +120,7 @@ def unsorted_segment_min(
     *,
     axis: int = 0,
     fill_value: Any = None,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -114,7 +133,16 @@ def unsorted_segment_min(
     array([ 2., inf,  3.])
     """
     return reduce_segments(
-        UNSORTED, "min", data, segment_ids, num_segments, deterministic, validate, axis, fill_value=fill_value
+        UNSORTED,
+        "min",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis,
+        fill_value=fill_value,
+        skipna=skipna,
     )
 
 
@@ -126,6 +154,7 @@ def unsorted_segment_max(
     *,
     axis: int = 0,
     fill_value: Any = None,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -138,7 +167,16 @@ def unsorted_segment_max(
     array([   2, -128,    4], dtype=int8)
     """
     return reduce_segments(
-        UNSORTED, "max", data, segment_ids, num_segments, deterministic, validate, axis, fill_value=fill_value
+        UNSORTED,
+        "max",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis,
+        fill_value=fill_value,
+        skipna=skipna,
     )
 
 
@@ -152,20 +190,34 @@ def unsorted_segment_mean(
     weights: Any = None,
     dtype: Any = None,
     exact: bool = False,
+    fill_value: Any = None,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
     """Average the rows of `data` that share a segment id.
 
-    The sum is divided by the number of rows, or by the sum of the `weights`; a zero divisor gives 0. Without `dtype`,
-    integers of 8 or 16 bits give float32, and others float64. Arguments, dropped rows and the result's shape are as in
-    `unsorted_segment_sum`.
+    The sum is divided by the number of rows, or by the sum of the `weights`; a zero divisor gives 0. An empty segment
+    holds `fill_value`, by default 0. Without `dtype`, integers of 8 or 16 bits give float32, and others float64. Other
+    arguments, dropped rows and the result's shape are as in `unsorted_segment_sum`.
 
     >>> segred.unsorted_segment_mean([1, 2, 4], [2, 0, 2])
     array([2. , 0. , 2.5])
     """
     return reduce_segments(
-        UNSORTED, "mean", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact, dtype
+        UNSORTED,
+        "mean",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis,
+        weights,
+        exact,
+        dtype,
+        fill_value=fill_value,
+        skipna=skipna,
     )
 
 
@@ -178,19 +230,30 @@ def unsorted_segment_sqrt_n(
     axis: int = 0,
     weights: Any = None,
     exact: bool = False,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
     """Sum the rows of `data` that share a segment id, and divide by the square root of their number.
 
-    With `weights` the divisor is the root of the sum of their squares. There is no `dtype`. All else is as
-    in `unsorted_segment_mean`.
+    With `weights` the divisor is the root of the sum of their squares. There is no `dtype` or
+    `fill_value`. All else is as in `unsorted_segment_mean`.
 
     >>> segred.unsorted_segment_sqrt_n([1.0, 1.0, 7.0, 1.0, 1.0], [1, 1, 0, 1, 1])
     array([7., 2.])
     """
     return reduce_segments(
-        UNSORTED, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact
+        UNSORTED,
+        "sqrt_n",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis,
+        weights,
+        exact,
+        skipna=skipna,
     )
 
 
@@ -204,6 +267,7 @@ def segment_sum(
     weights: Any = None,
     dtype: Any = None,
     exact: bool = False,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -219,7 +283,18 @@ def segment_sum(
            [5, 6]])
     """
     return reduce_segments(
-        SORTED, "sum", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact, dtype
+        SORTED,
+        "sum",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis,
+        weights,
+        exact,
+        dtype,
+        skipna=skipna,
     )
 
 
@@ -231,6 +306,7 @@ def segment_prod(
     *,
     axis: int = 0,
     dtype: Any = None,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -241,7 +317,9 @@ def segment_prod(
     >>> segred.segment_prod([3.0, 2.0, 4.0], [0, 0, 2])
     array([6., 1., 4.])
     """
-    return reduce_segments(SORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis, dtype=dtype)
+    return reduce_segments(
+        SORTED, "prod", data, segment_ids, num_segments, deterministic, validate, axis, dtype=dtype, skipna=skipna
+    )
 
 
 @entry
@@ -252,6 +330,7 @@ def segment_min(
     *,
     axis: int = 0,
     fill_value: Any = None,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -264,7 +343,16 @@ def segment_min(
     array([2., 0., 4.])
     """
     return reduce_segments(
-        SORTED, "min", data, segment_ids, num_segments, deterministic, validate, axis, fill_value=fill_value
+        SORTED,
+        "min",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis,
+        fill_value=fill_value,
+        skipna=skipna,
     )
 
 
@@ -276,6 +364,7 @@ def segment_max(
     *,
     axis: int = 0,
     fill_value: Any = None,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -288,7 +377,16 @@ def segment_max(
     array([  3., -inf,   4.])
     """
     return reduce_segments(
-        SORTED, "max", data, segment_ids, num_segments, deterministic, validate, axis, fill_value=fill_value
+        SORTED,
+        "max",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis,
+        fill_value=fill_value,
+        skipna=skipna,
     )
 
 
@@ -302,20 +400,34 @@ def segment_mean(
     weights: Any = None,
     dtype: Any = None,
     exact: bool = False,
+    fill_value: Any = None,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
     """Average the consecutive rows of `data` that share a segment id.
 
     The sum is divided by the number of rows, or by the sum of the `weights`; a zero divisor gives 0. Integers keep
-    their dtype, and the mean is truncated towards zero. Arguments, errors and the result's shape are as in
-    `segment_sum`.
+    their dtype, and the mean is truncated towards zero. An empty segment holds `fill_value`, by default 0. Other
+    arguments, errors and the result's shape are as in `segment_sum`.
 
     >>> segred.segment_mean([1.0, 4.0, 8.0], [0, 0, 1], weights=[2.0, 1.0, 5.0])
     array([2., 8.])
     """
     return reduce_segments(
-        SORTED, "mean", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact, dtype
+        SORTED,
+        "mean",
+        data,
+        segment_ids,
+        num_segments,
+        deterministic,
+        validate,
+        axis,
+        weights,
+        exact,
+        dtype,
+        fill_value=fill_value,
+        skipna=skipna,
     )
 
 
@@ -328,6 +440,7 @@ def segment_sqrt_n(
     axis: int = 0,
     weights: Any = None,
     exact: bool = False,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -340,7 +453,7 @@ def segment_sqrt_n(
     array([2., 7.])
     """
     return reduce_segments(
-        SORTED, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact
+        SORTED, "sqrt_n", data, segment_ids, num_segments, deterministic, validate, axis, weights, exact, skipna=skipna
     )
 
 
@@ -360,13 +473,15 @@ def reduce_segments(
     fill_value: Any = None,
     indices: Any = None,
     sparse_grad: bool = False,
+    skipna: bool = False,
 ) -> Any:
     validate, lazy = as_validate(validate), prefix != SPARSE
-    data = as_operand(data, "data", lazy=lazy)
+    by = as_segment_ids(prefix, operation, segment_ids, num_segments, validate, lazy)
+    data = as_operand(data, "data") if prefix == SPARSE else as_terms(data, by, lazy)
     out, fill = default_result(operation, native(data.dtype), prefix != UNSORTED)
     out = out if dtype is None else as_dtype(dtype)
-    fill = fill if fill_value is None else fill_bits(fill_value, out, "fill_value")
-    by = as_segment_ids(prefix, operation, segment_ids, num_segments, validate, lazy)
+    fill = fill if fill_value is None else fill_bits(fill_value, component(out), "fill_value")
+    skipna = as_skipna(skipna, data, data.dtype if dtype is None else out)
     rows: AnyIds | None = None
     if prefix == SPARSE:
         indices, terms_shape = as_indices(indices, data.shape, by.shape), by.shape + data.shape[1:]
@@ -389,8 +504,28 @@ def reduce_segments(
         weights = None if weights is None else weights_for(weights, "weights", out)
         data = data_for(data, "data", out, is_mean=operation == "mean")
     return apply(
-        Reduce(operation, data, out, weights, rows, fill, sparse_grad, by=by, axis=axis, deterministic=setting)
+        Reduce(operation, data, out, weights, rows, fill, sparse_grad, skipna, by=by, axis=axis, deterministic=setting)
     ).raw
+
+
+def as_terms(data: Any, by: AnyIds, lazy: bool = False) -> Operand:
+    """Take in the argument `data`. A scalar stands for each row, and a number goes to the ids' library and device."""
+    terms, ids = as_operand(data, "data", lazy=lazy), by.given
+    if terms.shape or not by.shape:
+        return terms
+    if type(terms.raw) is np.ndarray:
+        is_weak = isinstance(data, int | float | complex) and not isinstance(data, np.generic)
+        terms = wrap(ids.adapter.full(terms, is_weak, by.shape, ids.raw))
+    return terms if terms.shape else mapped("copy", terms, shape=by.shape)
+
+
+def as_skipna(value: Any, data: Operand, converted_to: DType) -> bool:
+    """Tell whether NaN is skipped, and may occur."""
+    if not as_flag(value, "skipna") or is_integral(data.dtype):
+        return False
+    if is_integral(converted_to):
+        raise TypeError(f"skipna=True cannot go with dtype {converted_to}, in which no value of data would be NaN")
+    return True
 
 
 def as_segment_ids(

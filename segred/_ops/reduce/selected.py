@@ -17,6 +17,7 @@ def sparse_segment_sum(
     weights: Any = None,
     dtype: Any = None,
     exact: bool = False,
+    skipna: bool = False,
     sparse_grad: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
@@ -42,6 +43,7 @@ def sparse_segment_sum(
         weights=weights,
         exact=exact,
         dtype=dtype,
+        skipna=skipna,
     )
 
 
@@ -55,13 +57,15 @@ def sparse_segment_mean(
     weights: Any = None,
     dtype: Any = None,
     exact: bool = False,
+    fill_value: Any = None,
+    skipna: bool = False,
     sparse_grad: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
     """Return ``segment_mean(data[indices], segment_ids)``, without building ``data[indices]``.
 
-    Arguments, errors and the result's shape are as in `sparse_segment_sum`.
+    An empty segment holds `fill_value`. Other arguments, errors and the result's shape are as in `sparse_segment_sum`.
 
     >>> segred.sparse_segment_mean([1.0, 2.0, 4.0], [2, 0, 2], [0, 0, 1])
     array([2.5, 4. ])
@@ -78,6 +82,8 @@ def sparse_segment_mean(
         weights=weights,
         exact=exact,
         dtype=dtype,
+        fill_value=fill_value,
+        skipna=skipna,
     )
 
 
@@ -90,6 +96,7 @@ def sparse_segment_sqrt_n(
     *,
     weights: Any = None,
     exact: bool = False,
+    skipna: bool = False,
     sparse_grad: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
@@ -112,6 +119,7 @@ def sparse_segment_sqrt_n(
         validate,
         weights=weights,
         exact=exact,
+        skipna=skipna,
     )
 
 
@@ -123,6 +131,7 @@ def sparse_segment_min(
     num_segments: int | None = None,
     *,
     fill_value: Any = None,
+    skipna: bool = False,
     sparse_grad: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
@@ -136,7 +145,16 @@ def sparse_segment_min(
     array([1., 4.])
     """
     return _reduce(
-        "min", data, indices, segment_ids, num_segments, sparse_grad, deterministic, validate, fill_value=fill_value
+        "min",
+        data,
+        indices,
+        segment_ids,
+        num_segments,
+        sparse_grad,
+        deterministic,
+        validate,
+        fill_value=fill_value,
+        skipna=skipna,
     )
 
 
@@ -148,6 +166,7 @@ def sparse_segment_max(
     num_segments: int | None = None,
     *,
     fill_value: Any = None,
+    skipna: bool = False,
     sparse_grad: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
@@ -161,7 +180,16 @@ def sparse_segment_max(
     array([2., 0., 4.])
     """
     return _reduce(
-        "max", data, indices, segment_ids, num_segments, sparse_grad, deterministic, validate, fill_value=fill_value
+        "max",
+        data,
+        indices,
+        segment_ids,
+        num_segments,
+        sparse_grad,
+        deterministic,
+        validate,
+        fill_value=fill_value,
+        skipna=skipna,
     )
 
 

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, cast
 
-from segred._core.arrays import Array, Shape
+from segred._core.arrays import Array
 from segred._core.device import Device, require_room
 from segred._core.dtypes import (
     BOOL,
-    FLOAT16,
-    FLOAT64,
     INT64,
     DType,
     component,
@@ -21,15 +18,14 @@ from segred._core.dtypes import (
     position_type,
     widened,
 )
-from segred._core.layout import contiguous
-from segred._core.records import BY_COUNT, Epilogue, Fold, Grouping, Ids, terms_of
 from segred._ops.pointwise import Map, mapped, then
-from segred._ops.reduce.folds import COUNTING, for_several_folds, ones
 from segred._ops.reduce.primitives import Gather, Reduce
+from segred._ops.statistics.steps import DeviceSteps
+from segred._ops.statistics.variance import deviations, only_present, variance
 from segred._runtime.adapters import Operand, Spec
 from segred._runtime.autodiff import pullback
 from segred._runtime.dispatch import apply
-from segred._runtime.ids import DeviceIds, Segmented, checked_ids, count_of_segments
+from segred._runtime.ids import Segmented, checked_ids, count_of_segments
 from segred._runtime.primitive import Chain, LinearStep
 
 # Gradients need these two, which are linear in the terms and their own transposes.
@@ -44,8 +40,11 @@ class Statistic(Segmented, stored_as="statistic"):
     dtype: DType
     ddof: int = 0
     spreads: Operand | None = None  # for a `SLOPE`: each segment's std. Without them it is var's, whose spread is 1/2
+    present: Operand | None = None  # for a `SLOPE`: which terms count. The others have the slope 0
+    skipna: bool = False
+    fill: int = 0  # the bits of an empty segment's var or std
 
-    operands = "data", "spreads"
+    sizes, operands = ("fill",), ("data", "spreads")
 
     def is_per_term(self) -> bool:
         return self.operation in ("softmax", "log_softmax", SLOPE, TOTAL)
@@ -78,7 +77,7 @@ class Statistic(Segmented, stored_as="statistic"):
             shares = apply(self.replace(operation="softmax", dtype=wide))
             return [_weighed(data, shares), self._summed(Spec.of(shares), self.dtype)]
         if self.operation != "var" and not self.needs_result():
-            result = apply(self.replace(dtype=widened(self.dtype)))
+            result = apply(self.replace(dtype=widened(self.dtype), fill=0))
         if self.operation in ("var", "std"):
             return self._variance_chain(result)
 
@@ -92,7 +91,11 @@ class Statistic(Segmented, stored_as="statistic"):
     def _variance_chain(self, result: Operand) -> Chain:
         data, wide = Spec.of(self.data), widened(native(self.data.dtype))
         # The slopes of std are near 1 however large or small the data, unlike the two factors that they are made of.
-        slopes = apply(self.replace(operation=SLOPE, dtype=wide, spreads=result if self.operation == "std" else None))
+        present = mapped("present", self.data, dtype=BOOL) if self.skipna else None
+        spreads = result if self.operation == "std" else None
+        slopes = apply(
+            self.replace(operation=SLOPE, dtype=wide, spreads=spreads, present=present, skipna=False, fill=0)
+        )
         # A slope of 0 passes no gradient, even the infinity or NaN that a segment with no spread may be sent.
         shares = mapped("conjugate", slopes) if wide.kind == "c" else slopes
         steps = [_weighed(data, shares), self._summed(Spec.of(shares), wide)]
@@ -160,88 +163,19 @@ def _weighed(data: Spec, shares: Operand) -> LinearStep:
     return Map("weigh", data, shares, data.shape, shares.dtype), "x"
 
 
-class _Steps:
-    """Terms are contiguous (outer, count, width), and values of segments (outer, segments, width)."""
-
-    def __init__(self, device: Device, by: DeviceIds, shape: Shape, accumulator: DType) -> None:
-        self._device, self._shape, self._given, self.accumulator = device, shape, by, accumulator
-
-    @property
-    def _ids(self) -> Ids:
-        return self._given.flat()
-
-    @functools.cached_property
-    def _by(self) -> Ids | Grouping:
-        row_bytes = self._shape[2] * self.accumulator.itemsize
-        return for_several_folds(self._device, self._given.for_fold(row_bytes), row_bytes)
-
-    def fused_softmax(self, call: Statistic, terms: Array) -> Array | None:
-        """Return a result of the softmax family, if the device has kernels that suit it."""
-        if self._device.softmax is None or not self._device.softmax.suits(*self._shape, self._given.bound):
-            return None
-        grouping = self._given.grouping()
-        ids = None if grouping.order is None else self._ids.values
-        return self._device.softmax.softmax_family(self._device, call.operation, terms, grouping, ids, call.dtype)
-
-    def terms(self, operand: Operand, dtype: DType | None = None) -> Array:
-        return contiguous(self._device, operand.array, dtype).reshape(self._shape)
-
-    def per_segment(self, operand: Operand, dtype: DType) -> Array:
-        return contiguous(self._device, operand.array, dtype).reshape((self._shape[0], self._ids.bound, self._shape[2]))
-
-    def ones(self, dtype: DType) -> Array:
-        """Return a 1 for each column of each segment."""
-        return contiguous(
-            self._device, self._device.integer(1, dtype), dtype, (self._shape[0], self._ids.bound, self._shape[2])
-        )
-
-    def integer(self, value: int) -> Array:
-        return self._device.integer(value, INT64)
-
-    def fold(self, combine: str, terms: Array, weights: Array | None = None, **epilogue: int) -> Array:
-        fold = Fold(combine, terms.dtype, widened(terms.dtype), widened(terms.dtype))
-        return self._device.fold.reduce(
-            self._device, fold, terms_of(terms, None, self._ids.count, weights), self._by, Epilogue(**epilogue)
-        )
-
-    def counts(self) -> Array:
-        return self._device.fold.reduce(
-            self._device, COUNTING, ones(self._device, self._ids.count, INT64), self._by, Epilogue()
-        )
-
-    def firsts(self, terms: Array) -> Array:
-        """Return each segment's first term, or for an empty one any term."""
-        device, count, ids = self._device, self._ids.count, self._ids.values.reshape((1, self._ids.count, 1))
-        positions = device.gather.rows(device, terms_of(ids, None, count, ids), position_type(count), "position")
-        starts = terms_of(terms, self.fold("min", positions).reshape((self._ids.bound,)), self._ids.bound)
-        return device.gather.rows(device, starts, terms.dtype)
-
-    def each(self, rule: str, terms: Array, values: Array, dtype: DType) -> Array:
-        """Apply an elementwise rule to each term and its segment's value."""
-        return self._device.gather.rows(
-            self._device, terms_of(values, self._ids.values, self._ids.count, terms), dtype, rule
-        )
-
-    def map(self, rule: str, dtype: DType, *operands: Array) -> Array:
-        """Apply an elementwise rule to terms, or to values of segments."""
-        shape = self._shape[0], operands[0].shape[1], self._shape[2]
-        return self._device.elementwise.apply(self._device, rule, operands, shape, dtype)
-
-
 def _planned(
-    device: Device, call: Statistic | Center, data: Operand, compute: Callable[[Any, _Steps], Array]
+    device: Device, call: Statistic | Center, data: Operand, compute: Callable[[Any, DeviceSteps], Array]
 ) -> list[Array]:
     (by,) = checked_ids(device, call.by)
     shape = call.with_bound(by.bound).specs()[0].shape
-    outer, width = math.prod(data.shape[: call.axis]), math.prod(data.shape[call.axis + len(call.by.shape) :])
     wide, is_empty = widened(call.dtype if is_integral(data.dtype) else native(data.dtype)), not math.prod(shape)
     require_room(device, count_of_segments(by), shape, call.dtype)
     if is_empty:
         return [device.empty(shape, call.dtype)]
-    return [compute(call, _Steps(device, by, (outer, by.count, width), wide)).reshape(shape)]
+    return [compute(call, DeviceSteps(device, by, call.as_rows(data.shape), wide)).reshape(shape)]
 
 
-def _centered(call: Center, segments: _Steps) -> Array:
+def _centered(call: Center, segments: DeviceSteps) -> Array:
     x, shares, wide = segments.terms(call.x), segments.terms(call.shares), segments.accumulator
     if call.transposed:
         out = segments.map("subtract", call.dtype, x, segments.each("multiply", shares, segments.fold("add", x), wide))
@@ -254,9 +188,9 @@ def _centered(call: Center, segments: _Steps) -> Array:
     return segments.each("keep", out, live, call.dtype)
 
 
-def _softmax_family(call: Statistic, segments: _Steps) -> Array:
+def _softmax_family(call: Statistic, segments: DeviceSteps) -> Array:
     x, wide = segments.terms(call.data, call.dtype if is_integral(call.data.dtype) else None), segments.accumulator
-    if fused := segments.fused_softmax(call, x):
+    if fused := segments.fused_softmax(call.operation, x, call.dtype):
         return fused
     shift = segments.map("if finite", wide, segments.fold("max", x))
     # A kernel that looks up a segment takes one row at a time, which for a narrow one would leave exp scalar.
@@ -274,52 +208,40 @@ def _softmax_family(call: Statistic, segments: _Steps) -> Array:
     return segments.map("add", call.dtype, shift, logs)
 
 
-def _position_of_extreme(call: Statistic, segments: _Steps) -> Array:
+def _position_of_extreme(call: Statistic, segments: DeviceSteps) -> Array:
     x = segments.terms(call.data)
-    extremes = segments.fold(call.operation.removeprefix("arg"), x)
-    matches = segments.each("match", x, extremes, position_type(x.shape[1]))
-    return segments.map("copy", INT64, segments.fold("min", matches, fill=-1))
+    extremes = segments.fold(call.operation.removeprefix("arg"), x, skipna=call.skipna)
+    matches = segments.each("match a number" if call.skipna else "match", x, extremes, position_type(x.shape[1]))
+    return segments.map("if found", INT64, segments.fold("min", matches, fill=-1))
 
 
-def _variance_family(call: Statistic, segments: _Steps) -> Array:
-    offsets, scales = _scaled_offsets(segments.terms(call.data), segments)
-    means = segments.fold("add", offsets, scaling=BY_COUNT)
-    sizes = segments.counts(), segments.integer(call.ddof)
-    if call.operation == SLOPE:
-        real = component(segments.accumulator)
-        if call.spreads is None:
-            factors = segments.map("half", real, scales)
-        else:
-            factors = segments.map("multiply", real, scales, segments.per_segment(call.spreads, real))
-        deviations = segments.each("subtract", offsets, means, segments.accumulator)
-        return segments.each("divide", deviations, segments.map("freedom", real, *sizes, factors), call.dtype)
-    totals = segments.fold("add", segments.each("squared distance", offsets, means, FLOAT64))
-    return segments.map(call.operation, call.dtype, segments.map("variance", FLOAT64, totals, *sizes), scales)
+def _variance(call: Statistic, segments: DeviceSteps) -> Array:
+    options = call.skipna, call.ddof, call.fill, call.dtype
+    fused = segments.fused_variance(call.operation, call.data, *options)
+    return fused or variance(segments, call.operation, segments.terms(call.data), *options)
 
 
-def _scaled_offsets(x: Array, segments: _Steps) -> tuple[Array, Array]:
-    """Return each term less its segment's first, times a power of two for each segment; and those powers.
-
-    Measuring from the first term keeps the digits that a large mean would cancel. The scale keeps sums and squares
-    from overflowing or underflowing, and changes no bit where they would not.
-    """
-    wide, real, firsts = segments.accumulator, component(segments.accumulator), segments.firsts(x)
-    offsets = segments.each("difference", x, firsts, wide)
-    if is_integral(x.dtype) or x.dtype == FLOAT16:  # their range is too small to need it
-        return offsets, segments.ones(real)
-    conjugates = segments.map("conjugate", wide, offsets) if wide.kind == "c" else offsets
-    scales = segments.map("safe scale", real, segments.fold("add", offsets, conjugates))
-    return segments.each("scale", offsets, scales, wide), segments.map("halving", real, firsts, scales)
+def _slope(call: Statistic, segments: DeviceSteps) -> Array:
+    present, real = call.present and segments.terms(call.present), component(segments.accumulator)
+    offsets, scales, means, counts = deviations(segments, segments.terms(call.data), present)
+    if call.spreads is None:
+        factors = segments.map("half", real, scales)
+    else:
+        factors = segments.map("multiply", real, scales, segments.per_segment(call.spreads, real))
+    divisors = segments.map("freedom", real, counts, segments.integer(call.ddof), factors)
+    distances = segments.each("subtract", offsets, means, segments.accumulator)
+    return only_present(segments, segments.each("divide", distances, divisors, call.dtype), present)
 
 
-def _total(call: Statistic, segments: _Steps) -> Array:
+def _total(call: Statistic, segments: DeviceSteps) -> Array:
     x = segments.terms(call.data)
     return segments.each("second", x, segments.fold("add", x), call.dtype)
 
 
-_OPERATIONS: dict[str, Callable[[Statistic, _Steps], Array]] = {
+_OPERATIONS: dict[str, Callable[[Statistic, DeviceSteps], Array]] = {
     **dict.fromkeys(("softmax", "log_softmax", "logsumexp"), _softmax_family),
     **dict.fromkeys(("argmin", "argmax"), _position_of_extreme),
-    **dict.fromkeys(("var", "std", SLOPE), _variance_family),
+    **dict.fromkeys(("var", "std"), _variance),
+    SLOPE: _slope,
     TOTAL: _total,
 }

@@ -5,11 +5,11 @@ from typing import Any
 from segred._core.dtypes import INT64, component, native
 from segred._core.settings import SEGMENTS
 from segred._ops.reduce.folds import float_type, require_order
-from segred._ops.reduce.segment import SORTED, UNSORTED, as_segment_ids
+from segred._ops.reduce.segment import SORTED, UNSORTED, as_segment_ids, as_skipna, as_terms
 from segred._ops.statistics.primitives import Statistic
-from segred._runtime.arguments import Validate, as_count, as_ids_axis, as_validate
+from segred._runtime.arguments import Validate, as_count, as_ids_axis, as_validate, fill_bits
 from segred._runtime.dispatch import apply, entry, resolve_mode
-from segred._runtime.operands import as_operand, require_together
+from segred._runtime.operands import require_together
 
 
 @entry
@@ -136,6 +136,7 @@ def unsorted_segment_argmax(
     num_segments: int | None = None,
     *,
     axis: int = 0,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -147,7 +148,7 @@ def unsorted_segment_argmax(
     >>> segred.unsorted_segment_argmax([3, 3], [1, 1], 2)
     array([-1,  0])
     """
-    return _statistic(UNSORTED, "argmax", data, segment_ids, num_segments, axis, deterministic, validate)
+    return _statistic(UNSORTED, "argmax", data, segment_ids, num_segments, axis, deterministic, validate, skipna=skipna)
 
 
 @entry
@@ -157,6 +158,7 @@ def segment_argmax(
     num_segments: int | None = None,
     *,
     axis: int = 0,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -165,7 +167,7 @@ def segment_argmax(
     >>> segred.segment_argmax([1.0, 4.0, 2.0], [0, 0, 2])
     array([ 1, -1,  2])
     """
-    return _statistic(SORTED, "argmax", data, segment_ids, num_segments, axis, deterministic, validate)
+    return _statistic(SORTED, "argmax", data, segment_ids, num_segments, axis, deterministic, validate, skipna=skipna)
 
 
 @entry
@@ -175,6 +177,7 @@ def unsorted_segment_argmin(
     num_segments: int | None = None,
     *,
     axis: int = 0,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -183,7 +186,7 @@ def unsorted_segment_argmin(
     >>> segred.unsorted_segment_argmin([4.0, 2.0, 1.0], [2, 0, 2])
     array([ 1, -1,  2])
     """
-    return _statistic(UNSORTED, "argmin", data, segment_ids, num_segments, axis, deterministic, validate)
+    return _statistic(UNSORTED, "argmin", data, segment_ids, num_segments, axis, deterministic, validate, skipna=skipna)
 
 
 @entry
@@ -193,6 +196,7 @@ def segment_argmin(
     num_segments: int | None = None,
     *,
     axis: int = 0,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -201,7 +205,7 @@ def segment_argmin(
     >>> segred.segment_argmin([1.0, 4.0, 2.0], [0, 0, 2])
     array([ 0, -1,  2])
     """
-    return _statistic(SORTED, "argmin", data, segment_ids, num_segments, axis, deterministic, validate)
+    return _statistic(SORTED, "argmin", data, segment_ids, num_segments, axis, deterministic, validate, skipna=skipna)
 
 
 @entry
@@ -212,19 +216,34 @@ def unsorted_segment_var(
     *,
     axis: int = 0,
     ddof: int = 0,
+    fill_value: Any = None,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
     """Return the variance of the rows that share a segment id. A large mean costs it no digits.
 
-    The squared distances from the mean of n rows are divided by ``n - ddof``. An empty segment holds 0, and any other
-    of at most `ddof` rows NaN. Complex data gives a real result, and integers the floats that `unsorted_segment_mean`
-    does. Other arguments, dropped rows and the result's shape are as in `unsorted_segment_sum`.
+    The squared distances from the mean of n rows are divided by ``n - ddof``. An empty segment holds `fill_value`,
+    by default 0, and any other of at most `ddof` rows NaN. Complex data gives a real result, and integers the floats
+    that `unsorted_segment_mean` does. Other arguments, dropped rows and the result's shape are as in
+    `unsorted_segment_sum`.
 
     >>> segred.unsorted_segment_var([1.0, 7.0, 5.0], [2, 0, 2], ddof=1)
     array([nan,  0.,  8.])
     """
-    return _statistic(UNSORTED, "var", data, segment_ids, num_segments, axis, deterministic, validate, ddof)
+    return _statistic(
+        UNSORTED,
+        "var",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        deterministic,
+        validate,
+        ddof,
+        fill_value=fill_value,
+        skipna=skipna,
+    )
 
 
 @entry
@@ -235,6 +254,8 @@ def segment_var(
     *,
     axis: int = 0,
     ddof: int = 0,
+    fill_value: Any = None,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -243,7 +264,19 @@ def segment_var(
     >>> segred.segment_var(1e9 + np.arange(3), [0, 0, 0]).tolist() == [2 / 3]
     True
     """
-    return _statistic(SORTED, "var", data, segment_ids, num_segments, axis, deterministic, validate, ddof)
+    return _statistic(
+        SORTED,
+        "var",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        deterministic,
+        validate,
+        ddof,
+        fill_value=fill_value,
+        skipna=skipna,
+    )
 
 
 @entry
@@ -254,6 +287,8 @@ def unsorted_segment_std(
     *,
     axis: int = 0,
     ddof: int = 0,
+    fill_value: Any = None,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -262,7 +297,19 @@ def unsorted_segment_std(
     >>> segred.unsorted_segment_std([1.0, 7.0, 5.0], [2, 0, 2])
     array([0., 0., 2.])
     """
-    return _statistic(UNSORTED, "std", data, segment_ids, num_segments, axis, deterministic, validate, ddof)
+    return _statistic(
+        UNSORTED,
+        "std",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        deterministic,
+        validate,
+        ddof,
+        fill_value=fill_value,
+        skipna=skipna,
+    )
 
 
 @entry
@@ -273,6 +320,8 @@ def segment_std(
     *,
     axis: int = 0,
     ddof: int = 0,
+    fill_value: Any = None,
+    skipna: bool = False,
     deterministic: bool | None = None,
     validate: Validate = True,
 ) -> Any:
@@ -281,7 +330,19 @@ def segment_std(
     >>> segred.segment_std([1.0, 5.0, 7.0], [0, 0, 1])
     array([2., 0.])
     """
-    return _statistic(SORTED, "std", data, segment_ids, num_segments, axis, deterministic, validate, ddof)
+    return _statistic(
+        SORTED,
+        "std",
+        data,
+        segment_ids,
+        num_segments,
+        axis,
+        deterministic,
+        validate,
+        ddof,
+        fill_value=fill_value,
+        skipna=skipna,
+    )
 
 
 def _statistic(
@@ -294,13 +355,21 @@ def _statistic(
     deterministic: bool | None,
     validate: Validate,
     ddof: int = 0,
+    fill_value: Any = None,
+    skipna: bool = False,
 ) -> Any:
-    data, ddof = as_operand(data, "data"), as_count(ddof, "ddof")
+    lazy, ddof = operation in ("var", "std"), as_count(ddof, "ddof")
+    by = as_segment_ids(prefix, operation, segment_ids, num_segments, as_validate(validate), lazy)
+    data = as_terms(data, by, lazy)
     if operation not in ("var", "std"):
         require_order(operation, data.dtype)
     dtype = INT64 if operation in ("argmin", "argmax") else component(float_type(native(data.dtype)))
-    by = as_segment_ids(prefix, operation, segment_ids, num_segments, as_validate(validate))
-    axis = as_ids_axis(axis, data.shape, by.shape)
+    axis, fill = (
+        as_ids_axis(axis, data.shape, by.shape),
+        0 if fill_value is None else fill_bits(fill_value, dtype, "fill_value"),
+    )
     require_together({"data": data, "segment_ids": by.given})
-    setting = resolve_mode(deterministic, [data, by.given], SEGMENTS)
-    return apply(Statistic(operation, data, dtype, ddof, by=by, axis=axis, deterministic=setting)).raw
+    setting, skipna = resolve_mode(deterministic, [data, by.given], SEGMENTS), as_skipna(skipna, data, data.dtype)
+    return apply(
+        Statistic(operation, data, dtype, ddof, skipna=skipna, fill=fill, by=by, axis=axis, deterministic=setting)
+    ).raw

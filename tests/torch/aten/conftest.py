@@ -1,4 +1,8 @@
+import importlib
+
+import hypothesis
 import pytest
+import torch
 
 import segred.torch
 
@@ -13,6 +17,16 @@ def _switch_off_afterwards():
 def switch(request):
     # The simulator runs PyTorch's own CUDA operators as CPU ones, whose routes would hide a missing one.
     segred.torch.enable("cuda" if request.node.get_closest_marker("cuda") else "cpu")
+
+
+@pytest.fixture(scope="session")
+def op_db():
+    pytest.importorskip("expecttest")
+    infos = importlib.import_module("torch.testing._internal.common_methods_invocations").op_db
+    hypothesis.settings.load_profile("seeded")  # the import loads PyTorch's
+    by_name = {".".join(filter(None, (each.name, each.variant_test_name))): each for each in infos}
+    by_name["index_select"].op = torch._C._VariableFunctions.index_select  # PyG patches the public one
+    return by_name
 
 
 @pytest.fixture

@@ -1,9 +1,7 @@
 """PyTorch's own samples and error inputs give what they give without the switch."""
 
 import functools
-import importlib
 
-import hypothesis
 import pytest
 import torch
 
@@ -35,16 +33,6 @@ HAVE_SAMPLES_THAT_ADD_NOTHING = "index_put put gather bincount cumsum nn.functio
 OTHER_TYPES = torch.int64, torch.bfloat16, torch.bool, torch.complex64, torch.float64, torch.uint8, torch.float16
 
 
-@functools.cache
-def op_db():
-    pytest.importorskip("expecttest")
-    infos = importlib.import_module("torch.testing._internal.common_methods_invocations").op_db
-    hypothesis.settings.load_profile("seeded")  # the import loads PyTorch's
-    by_name = {".".join(filter(None, (each.name, each.variant_test_name))): each for each in infos}
-    by_name["index_select"].op = torch._C._VariableFunctions.index_select  # PyG patches the public one
-    return by_name
-
-
 def forms_of(info, sample):
     """Return the results of every form of an operator, and the gradients of the plain one."""
     first, args, kwargs = sample.input, sample.args, sample.kwargs
@@ -62,12 +50,11 @@ def forms_of(info, sample):
     return results
 
 
-def assert_samples_agree(name, device, dtype):
-    info = op_db()[name]
+def assert_samples_agree(info, device, dtype):
     has_gradients = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     samples = list(info.sample_inputs(device, dtype, requires_grad=has_gradients))
     for sample in samples + [each.noncontiguous() for each in samples[::3]]:
-        if "bag" in name and sample.kwargs.get("scale_grad_by_freq"):
+        if "bag" in info.name and sample.kwargs.get("scale_grad_by_freq"):
             continue  # PyTorch's CPU kernel divides by the wrong counts; test_order.py has the right values
         if sample.kwargs.get("max_norm"):
             info(sample.input, *sample.args, **sample.kwargs)  # this changes the table
@@ -83,8 +70,8 @@ def assert_samples_agree(name, device, dtype):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_samples(put, outcomes, name):
-    assert_samples_agree(name, put(0).device.type, torch.int64 if name == "bincount" else torch.float32)
+def test_samples(put, op_db, outcomes, name):
+    assert_samples_agree(op_db[name], put(0).device.type, torch.int64 if name == "bincount" else torch.float32)
     assert any(outcomes)
     assert all(outcomes) or name in HAVE_SAMPLES_THAT_ADD_NOTHING
 
@@ -92,10 +79,10 @@ def test_samples(put, outcomes, name):
 @pytest.mark.parametrize("dtype", OTHER_TYPES, ids=str)
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.sampled(31)
-def test_samples_of_other_types(put, name, dtype):
-    if dtype not in op_db()[name].supported_dtypes("cpu") & op_db()[name].supported_dtypes(put(0).device.type):
+def test_samples_of_other_types(put, op_db, name, dtype):
+    if dtype not in op_db[name].supported_dtypes("cpu") & op_db[name].supported_dtypes(put(0).device.type):
         pytest.skip("PyTorch has no such kernel")
-    assert_samples_agree(name, put(0).device.type, dtype)
+    assert_samples_agree(op_db[name], put(0).device.type, dtype)
 
 
 def error_of(function, *args, **kwargs):
@@ -104,9 +91,9 @@ def error_of(function, *args, **kwargs):
     return caught.type, str(caught.value).splitlines()[0]
 
 
-def test_error_inputs():
+def test_error_inputs(op_db):
     inputs = [
-        (info, each) for name in NAMES if (info := op_db()[name]).error_inputs_func for each in info.error_inputs("cpu")
+        (info, each) for name in NAMES if (info := op_db[name]).error_inputs_func for each in info.error_inputs("cpu")
     ]
     assert len(inputs) > 15
     for info, each in inputs:
