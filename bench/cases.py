@@ -54,7 +54,7 @@ def _draw(rng: np.random.Generator, count: int, bound: int, spread: str = "unifo
     return np.sort(ids) if spread == "sorted" else ids
 
 
-def _count(number: int) -> str:
+def abbreviated(number: int) -> str:
     return next(
         (f"{number // unit}{name}" for unit, name in ((10**6, "M"), (10**3, "k")) if not number % unit), str(number)
     )
@@ -80,7 +80,7 @@ class Reduction(Case):
         notes = [self.spread, *[self.dtype] * (self.dtype != "float32"), *["Segments"] * self.grouped]
         notes += ["exact"] * self.exact + [self.values] * (self.values != "normal")
         notes += [self.layout] * (self.layout != "C order")
-        return f"{self.operation} {_count(self.rows)} x {self.width} into {_count(self.segments)}, {', '.join(notes)}"
+        return f"{self.operation} {abbreviated(self.rows)} x {self.width} into {abbreviated(self.segments)}, {', '.join(notes)}"
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -118,8 +118,8 @@ class Bags(Case):
 
     @property
     def name(self) -> str:
-        table = f"{_count(self.table)} x {self.width}"
-        return f"bags, {_count(self.lookups)} of {table} into {_count(self.bags)}, {self.spread}"
+        table = f"{abbreviated(self.table)} x {self.width}"
+        return f"bags, {abbreviated(self.lookups)} of {table} into {abbreviated(self.bags)}, {self.spread}"
 
     def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
         indices = _draw(rng, self.lookups, self.table, self.spread)
@@ -146,8 +146,8 @@ class Matmul(Case):
 
     @property
     def name(self) -> str:
-        shape = " x ".join(map(_count, (self.height, self.inner, self.columns)))
-        return f"{'adjoint ' * self.adjoint}matmul {shape}, {_count(self.entries)} entries, {self.spread}"
+        shape = " x ".join(map(abbreviated, (self.height, self.inner, self.columns)))
+        return f"{'adjoint ' * self.adjoint}matmul {shape}, {abbreviated(self.entries)} entries, {self.spread}"
 
     def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
         rows = _draw(rng, self.entries, self.height, self.spread)
@@ -217,7 +217,7 @@ class Training(Case):
 
     @property
     def name(self) -> str:
-        sizes = f"{_count(self.edges)} x {self.width}, {_count(self.nodes)} nodes"
+        sizes = f"{abbreviated(self.edges)} x {self.width}, {abbreviated(self.nodes)} nodes"
         return f"gradient of gather and {self.operation}, {sizes}, {self.spread}"
 
     def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
@@ -242,7 +242,9 @@ class Softmax(Case):
 
     @property
     def name(self) -> str:
-        return f"gradient of softmax, {_count(self.edges)} x {self.heads} in {_count(self.nodes)}, {self.spread}"
+        return (
+            f"gradient of softmax, {abbreviated(self.edges)} x {self.heads} in {abbreviated(self.nodes)}, {self.spread}"
+        )
 
     def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
         scores, cotangent = (_normal(rng, self.edges, self.heads) for _ in range(2))

@@ -41,11 +41,19 @@ def growth(case: Case, device: str) -> dict[str, float]:
 
 
 def first_call(case: Case, device: str) -> dict[str, float]:
-    """Two new processes share a cache that starts empty. The import is not counted."""
-    command, job = [sys.executable, "-c", _SCRIPT], pickle.dumps((case, device, peers.OURS))
+    """The import is not counted."""
+    return _cold_and_warm(["-c", _SCRIPT], pickle.dumps((case, device, peers.OURS)))
+
+
+def notebook(case: Case, device: str) -> dict[str, float]:
+    return _cold_and_warm(["-m", "bench.notebook"], b"")
+
+
+def _cold_and_warm(arguments: list[str], job: bytes) -> dict[str, float]:
+    """Two new processes share a cache that starts empty."""
+    command, root = [sys.executable, *arguments], Path(__file__).parents[1]
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"NUMBA_CACHE_DIR": cache}
         return {
-            name: float(subprocess.check_output(command, input=job, env=environment, cwd=Path(__file__).parents[1]))
-            for name in FIRST_CALLS
+            name: float(subprocess.check_output(command, input=job, env=environment, cwd=root)) for name in FIRST_CALLS
         }

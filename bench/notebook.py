@@ -1,13 +1,24 @@
-"""Twenty cells of an analyst's notebook, for the time that their first calls take. Run it as a script."""
+"""Twenty cells of an analyst's notebook. As a script, it prints the CPU seconds of its import and its first calls."""
 
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import segred
 
+from .cases import Case
+
 ROWS, STORES, REGIONS = 200_000, 5_000, 12
+
+
+@dataclass(frozen=True)
+class Notebook(Case):
+    @property
+    def name(self) -> str:
+        return "twenty cells, in CPU seconds with the import"
 
 
 def cells() -> list[Callable[[], Any]]:
@@ -46,5 +57,8 @@ def cells() -> list[Callable[[], Any]]:
 
 
 if __name__ == "__main__":
-    for cell in cells():
+    importing, ready = time.process_time(), cells()
+    start = time.process_time()  # making up the data is not counted
+    for cell in ready:
         cell()
+    print(importing + time.process_time() - start)

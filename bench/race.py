@@ -50,7 +50,8 @@ def _disagreements(suite: Suite, calls: dict[str, Call]) -> dict[str, str]:
     """Check each peer's results against segred's. One that is wrong is reported, and not timed."""
     found, ours = {}, _results(suite, calls, OURS)
     for name in (name for name in calls if name != OURS):
-        if (wrong := max(map(_wrong_share, ours, _results(suite, calls, name)))) > suite.wrong_share:
+        pairs = zip(ours, _results(suite, calls, name), strict=True)
+        if (wrong := max(_wrong_share(*pair, suite.skips_nan) for pair in pairs)) > suite.wrong_share:
             found[name] = f"{100 * min(wrong, 1):.3g}% of its result differs from segred's"
     return found
 
@@ -61,9 +62,11 @@ def _results(suite: Suite, calls: dict[str, Call], name: str) -> list[np.ndarray
     return [segred.to_numpy(each) for each in (result if isinstance(result, tuple) else [result])]
 
 
-def _wrong_share(ours: np.ndarray, theirs: np.ndarray) -> float:
+def _wrong_share(ours: np.ndarray, theirs: np.ndarray, skips_nan: bool) -> float:
     if theirs.shape != ours.shape:
         return 1
+    if skips_nan:
+        ours, theirs = ours[~np.isnan(theirs)], theirs[~np.isnan(theirs)]
     wanted = ours.astype(np.float32)
     # An empty segment holds 0, or for a max the lowest value. Agreeing on those proves little.
     used = np.abs(wanted[(wanted != 0) & (np.abs(wanted) < 1e30)])

@@ -15,6 +15,7 @@ Row = dict[str, str]
 
 _NOT_FLOAT32 = "float64", "float16"
 _STEP_TARGETS = {SMALL_GRAPH.name: "at most 1.3"}
+_SUMMED_APART = {"Models": "models", "Vision": "vision operators", "GroupBys": "group-bys"}
 _NOT_OURS = "np.add.at", "flox"  # in suites whose other contestants are all segred
 
 
@@ -34,9 +35,10 @@ def tables(run: Run) -> Iterator[str]:
     for suite, results in itertools.groupby(measured, lambda result: result["suite"]):
         yield f"### {suite}"
         yield _table(row for result in results for row in _ROWS.get(suite, _peer_rows)(result, run))
-    if steps := [peer[1] for each in measured if each["suite"] == "Models" and (peer := best_peer(each))]:
-        mean = statistics.geometric_mean(steps)
-        yield f"Over {len(steps)} models: geometric mean {mean:.2f}, lowest {min(steps):.2f}."
+    for suite, kind in _SUMMED_APART.items():
+        if ratios := [peer[1] for each in measured if each["suite"] == suite and (peer := best_peer(each))]:
+            mean = statistics.geometric_mean(ratios)
+            yield f"Over {len(ratios)} {kind}: geometric mean {mean:.2f}, lowest {min(ratios):.2f}."
     yield from _summary([result for result in measured if result["suite"] not in _ROWS], run["device"])
     for result in run["results"]:
         yield from (f"Left out of {result['case']}: {name}, since {why}." for name, why in result["failures"].items())
@@ -95,6 +97,11 @@ def _figure_rows(result: Result, run: Run) -> Iterator[Row]:
 _ROWS = {
     "TrainingStep": _step_rows,
     "Models": _peer_rows,
+    "Vision": _peer_rows,
+    "VisionShapes": _peer_rows,
+    "GroupBys": _peer_rows,
+    "Skipping": _variation_rows,
+    "Notebook": _figure_rows,
     "SparseGradients": _peer_rows,
     "Variations": _variation_rows,
     "Cliffs": _variation_rows,

@@ -18,7 +18,7 @@ from .cases import Case
 from .clocks import CLOCKS, copy_bandwidth
 from .suites import SUITES
 
-_LIBRARIES = re.compile(r"segred|numba.*|numpy.*|scipy|torch.*|jax|tensorflow.*|cupy.*|dask|flox", re.IGNORECASE)
+_LIBRARIES = re.compile(r"segred|numba.*|numpy.*|scipy|torch.*|jax|tensorflow.*|cupy.*|dask|flox|pandas", re.IGNORECASE)
 _COPIED_BYTES = 1 << 29
 _SECONDARY_SUITES = "Variations", "ExactSums", "FirstCall"  # each counts as one family, and has its turn last
 

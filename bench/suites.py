@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from . import catalogue, costs, front_ends, models, out_of_core, peers, threads, variations
+from . import catalogue, costs, front_ends, group_by, models, notebook, out_of_core, peers, threads, variations, vision
 from .peers import OURS, PEERS, Call
 
 
@@ -18,6 +18,7 @@ class Suite(NamedTuple):
     is_long: bool = False  # whether a call is so long that it is made only once, with no warm-up
     is_scaled: bool = True
     wrong_share: float = 1e-3  # allowed in a peer's result, for the long sums in which it loses digits
+    skips_nan: bool = False  # in a peer's result, as pandas has in a running sum's missing rows
     costs: Callable[[Any, str], dict[str, float]] | None = None  # gives each contestant's figure, in place of a timing
     unit: str = "seconds"
     # What a contestant's calls run within, where entering it should not be timed.
@@ -47,6 +48,12 @@ SUITES = {
     "Models": Suite(
         models.CASES, models.NAMES, models.prepare, calls_per_turn=models.steps_per_turn, context=models.context
     ),
+    "Vision": Suite(vision.CASES, models.NAMES, vision.prepare, context=models.context),
+    "VisionShapes": Suite(vision.OTHER_SHAPES, models.NAMES, vision.prepare, context=models.context),
+    "GroupBys": Suite(group_by.CASES, group_by.NAMES, group_by.prepare, devices=["cpu"], skips_nan=True),
+    "Skipping": Suite(
+        group_by.SKIPPING_CASES, [group_by.PLAIN, group_by.SKIPPING], group_by.prepare_skipping, group_by.PLAIN, ["cpu"]
+    ),
     "SparseGradients": Suite(
         models.SPARSE_CASES,
         [OURS, "PyTorch"],
@@ -67,4 +74,5 @@ SUITES = {
     "Memory": Suite(catalogue.MEMORY, [costs.PEAK, costs.SCRATCH], devices=["cpu"], costs=costs.memory, unit="bytes"),
     "Growth": Suite(catalogue.GROWING, costs.SIZES, devices=["cpu"], costs=costs.growth, unit="bytes"),
     "FirstCall": Suite(catalogue.FIRST_CALLS, costs.FIRST_CALLS, costs=costs.first_call),
+    "Notebook": Suite([notebook.Notebook()], costs.FIRST_CALLS, devices=["cpu"], is_scaled=False, costs=costs.notebook),
 }

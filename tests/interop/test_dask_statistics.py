@@ -57,7 +57,8 @@ def test_a_variance_of_three_levels(rng):
     assert_as_in_memory(rng, "unsorted_segment_var", with_gaps(rng, wild(rng, len(ids))), ids, 3, skipna=True)
 
 
-def test_a_variance_loads_its_chunks_again_for_each_pass():
+@pytest.mark.parametrize("skipna", [True, False])
+def test_a_variance_loads_its_chunks_again_for_each_pass(skipna):
     alive, most = set(), []
 
     def load(block_id):
@@ -68,7 +69,7 @@ def test_a_variance_loads_its_chunks_again_for_each_pass():
         return chunk
 
     data = da.map_blocks(load, chunks=((100,) * 64,), meta=np.empty(0))
-    got = segred.segment_var(data, np.zeros(6400, int)).compute()
+    got = segred.segment_var(data, np.zeros(6400, int), skipna=skipna).compute()
     assert max(most) < 32
     assert_same_bits(got, segred.segment_var(data.compute(), np.zeros(6400, int)))
 

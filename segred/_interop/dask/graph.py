@@ -34,11 +34,11 @@ def lazy_reduction(call: Reduce, data: Any, weights: Any, ids: Any) -> da.Array:
     lengths = (block_length,) * (bound // block_length) + (bound % block_length,) * (bound % block_length > 0)
     out_chunks = *chunks[:axis], lengths, *chunks[axis + 1 :]
 
+    data = None if call.operation == "count" and not call.skipna else data  # which then need not be loaded
     loaders = chain.loaders(data, weights, ids) if chain.suits(call, rows) else None
     data_type, weights_type = (None if each is None else native(each.dtype) for each in (data, weights))
-    only_counts, carried = call.operation == "count" and not call.skipna, bound if loaders else 0
     job = tasks.Job(
-        call.reduction, bool(call.deterministic), count, axis, data_type, weights_type, only_counts, carried
+        call.reduction, bool(call.deterministic), count, axis, data_type, weights_type, bound if loaders else 0
     )
     count = min(count, rows * ids.npartitions)  # a guess, if it is unknown
     token, graph = tokenize(repr((job, tasks.IdRule.of(call.by), out_chunks)), data, weights, ids), Graph()

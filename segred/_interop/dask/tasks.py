@@ -36,7 +36,6 @@ class Job(NamedTuple):
     axis: int
     data: DType | None  # as declared, like the next
     weights: DType | None
-    only_counts: bool  # whether the data's values are of no account
     carried_segments: int = 0  # all of them, if each chunk takes up the state of the one before
 
 
@@ -155,7 +154,7 @@ def _terms_of(job: Job, addend: Addend, count: int, data: Any, weights: Any) -> 
         factors = mapped("multiply", wrap(factors), wrap(factors)).raw
     if addend.terms == WEIGHTS:
         return as_rows(addend.fold.data), factors
-    if addend.terms == DATA and data is not None and not job.only_counts:
+    if addend.terms == DATA and data is not None:
         return data.reshape(math.prod(before), count, math.prod(after)), factors
     return np.broadcast_to(np.ones((), addend.fold.data), (1, count, 1)), factors
 

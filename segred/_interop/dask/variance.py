@@ -1,6 +1,6 @@
 """Var and std of Dask arrays: the steps of the call in memory, with a lazy reduction for each fold.
 
-A later fold needs the results of earlier ones. It loads the chunks again, since keeping them would take all the data.
+Each fold waits for the earlier ones and loads the chunks again, since keeping them would take all the data.
 """
 
 import math
@@ -44,7 +44,6 @@ class _Terms(NamedTuple):
 
     make: Callable[[da.Array, da.Array], da.Array]
     dtype: DType
-    tables: tuple[da.Array, ...] = ()  # the values of segments that it needs
 
 
 class _LazySteps:
@@ -52,6 +51,7 @@ class _LazySteps:
 
     def __init__(self, summing: Reduce, data: da.Array, ids: da.Array) -> None:
         self._summing, self._data, self._ids, self._axis = summing, data, ids, summing.axis
+        self._tables: list[da.Array] = []  # the results of the folds so far
         dtype = native(data.dtype)
         self.accumulator = widened(summing.dtype if is_integral(dtype) else dtype)
         self.terms = _Terms(
@@ -78,14 +78,15 @@ class _LazySteps:
     ) -> da.Array:
         data, ids, call, axis = self._data, self._ids, self._summing, self._axis
         by, (before, after) = call.by, call.around
-        if terms.tables:  # the first pass has checked the ids
-            data, ids = bind((data, ids), terms.tables, seed=tokenize(*terms.tables))
-            by = by.without_checks()
+        if self._tables and operation != "count":  # which loads no data
+            data, ids = bind((data, ids), self._tables, seed=tokenize(*self._tables))
+            by = by.without_checks()  # the first pass has made them
         call = call.replace(
             operation=operation, data=Spec(before + by.shape + after, terms.dtype), dtype=dtype, skipna=skipna, by=by
         )
         table = lazy_reduction(call, terms.make(data, ids), weights and weights.make(data, ids), ids)
-        return table.rechunk({i: -1 if i == axis else each for i, each in enumerate(data.chunks)})
+        self._tables.append(table.rechunk({i: -1 if i == axis else each for i, each in enumerate(data.chunks)}))
+        return self._tables[-1]
 
     def each(self, rule: str, terms: _Terms, values: da.Array, dtype: DType) -> _Terms:
         def make(data: da.Array, ids: da.Array) -> da.Array:
@@ -95,16 +96,13 @@ class _LazySteps:
             task, meta = partial(_each_in_chunk, rule, dtype, axis), np.empty((0,) * data.ndim, dtype)
             return da.blockwise(task, axes, *operands, align_arrays=False, concatenate=True, meta=meta)
 
-        return _Terms(make, dtype, (*terms.tables, values))
+        return _Terms(make, dtype)
 
     def map(self, rule: str, dtype: DType, *operands: Any) -> Any:
         task = partial(_map_chunk, rule, dtype)
         if not isinstance(operands[0], _Terms):
             return self._blockwise(task, dtype, *operands)
-        tables = tuple(table for each in operands for table in each.tables)
-        return _Terms(
-            lambda *copy: self._blockwise(task, dtype, *(each.make(*copy) for each in operands)), dtype, tables
-        )
+        return _Terms(lambda *copy: self._blockwise(task, dtype, *(each.make(*copy) for each in operands)), dtype)
 
     def filled(self, results: da.Array, counts: da.Array, fill: int) -> da.Array:
         return self._blockwise(partial(_fill_chunk, fill), results.dtype, results, counts)

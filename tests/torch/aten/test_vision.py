@@ -89,7 +89,7 @@ class TestOrder:
         grad, x = wild(rng, (1, 1, 700, 8)), put(np.zeros((1, 1, 1, 8), np.float32), True)
         for pool in (functional.adaptive_avg_pool2d, functional.adaptive_max_pool2d):
             got = torch.autograd.grad(pool(x, (700, 8)), x, put(grad))[0]
-            ahead = np.zeros((pool is functional.adaptive_max_pool2d, 8), np.float32)  # a scatter's base
+            ahead = np.zeros((int(pool is functional.adaptive_max_pool2d), 8), np.float32)  # a scatter's base
             assert_same_bits(segred.to_numpy(got)[0, 0, 0], oracle.tree(np.concatenate([ahead, grad[0, 0]])))
 
     def test_a_loss_folds_its_pixels(self, put, rng):
@@ -145,7 +145,7 @@ def test_pytorchs_samples_through_the_pure_function(put, op_db, name):
         torch.testing.assert_close(got, wanted, rtol=1e-3, atol=2e-2, check_stride=True)
 
 
-@pytest.mark.parametrize(("ratio", "aligned"), itertools.product((-1, 2), (False, True)))
+@pytest.mark.parametrize(("ratio", "aligned"), list(itertools.product((-1, 2), (False, True))))
 def test_roi_align_agrees_with_torchvisions(put, rng, outcomes, ratio, aligned):
     roi_align = pytest.importorskip("torchvision.ops").roi_align
     corners = np.sort(rng.uniform(-9, 40, (30, 2, 2)), 1).reshape(30, 4)
