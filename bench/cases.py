@@ -80,7 +80,8 @@ class Reduction(Case):
         notes = [self.spread, *[self.dtype] * (self.dtype != "float32"), *["Segments"] * self.grouped]
         notes += ["exact"] * self.exact + [self.values] * (self.values != "normal")
         notes += [self.layout] * (self.layout != "C order")
-        return f"{self.operation} {abbreviated(self.rows)} x {self.width} into {abbreviated(self.segments)}, {', '.join(notes)}"
+        sizes = f"{abbreviated(self.rows)} x {self.width} into {abbreviated(self.segments)}"
+        return f"{self.operation} {sizes}, {', '.join(notes)}"
 
     @property
     def row_shape(self) -> tuple[int, ...]:

@@ -28,7 +28,7 @@ class GroupBy(Case):
 
     @property
     def name(self) -> str:
-        return f"{self.operation} of {abbreviated(self.rows)} float64 in {abbreviated(self.groups)} groups, a tenth missing"
+        return f"{self.operation} of {abbreviated(self.rows)} float64 in {abbreviated(self.groups)} groups, 10% NaN"
 
     def build(self, rng: np.random.Generator) -> tuple[Any, ...]:
         values = np.where(rng.random(self.rows) < 0.1, np.nan, rng.random(self.rows))

@@ -48,8 +48,12 @@ SUITES = {
     "Models": Suite(
         models.CASES, models.NAMES, models.prepare, calls_per_turn=models.steps_per_turn, context=models.context
     ),
-    "Vision": Suite(vision.CASES, models.NAMES, vision.prepare, context=models.context),
-    "VisionShapes": Suite(vision.OTHER_SHAPES, models.NAMES, vision.prepare, context=models.context),
+    "Vision": Suite(
+        vision.CASES, models.NAMES, vision.prepare, calls_per_turn=vision.passes_per_turn, context=models.context
+    ),
+    "VisionShapes": Suite(
+        vision.OTHER_SHAPES, models.NAMES, vision.prepare, calls_per_turn=vision.passes_per_turn, context=models.context
+    ),
     "GroupBys": Suite(group_by.CASES, group_by.NAMES, group_by.prepare, devices=["cpu"], skips_nan=True),
     "Skipping": Suite(
         group_by.SKIPPING_CASES, [group_by.PLAIN, group_by.SKIPPING], group_by.prepare_skipping, group_by.PLAIN, ["cpu"]

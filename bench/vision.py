@@ -50,6 +50,11 @@ CASES = [
 OTHER_SHAPES = [*(replace(case, channels_last=True) for case in CASES), Layer("grid_sample", (4, 3, 512, 512), 512**2)]
 
 
+def passes_per_turn(case: Layer) -> int:
+    """A lone short pass would mostly time the page faults of memory that the other contestant gave back."""
+    return 1 if case.operation == "roi_align" else 5
+
+
 def prepare(case: Layer, device: str, name: str) -> Call:
     if name not in PEERS[device]:
         raise NotImplementedError("this mode does not apply")

@@ -13,11 +13,11 @@ from segred._core.dtypes import INT64, UINT8, UINT32, DType
 from segred._core.records import Fold, Grouping, Ids, Terms, kernel_rule
 from segred._core.tracing import common_power_of_two, minimum
 from segred.cpu import _group, _launch
-from segred.cpu._intrinsics import CPU, clamp, keep_subnormals, prefetch, restore_modes, share, vector_width_for
+from segred.cpu._intrinsics import CPU, clamp, keep_subnormals, restore_modes, share, vector_width_for
 from segred.cpu._jit import Kernel, kernel
 from segred.cpu._layout import handled, readable
 from segred.cpu._routine import routine
-from segred.cpu._stream import LEVELS, MOST_ROWS, Carries, over_rows
+from segred.cpu._stream import LEVELS, MOST_ROWS, Carries, Rows, over_rows
 
 _WIDEST_VECTOR = 8
 _WORK_PER_ELEMENT = 32
@@ -98,24 +98,28 @@ def _stream_kernel(variant: Variant, id_type: DType) -> Kernel:
             for each, size in ((states, state_bytes), (carries, LEVELS * row_bytes))
         )
 
-        def add(row: Vec, segment: Vec) -> None:
+        def add(row: Vec, segment: Vec, term: Vec) -> None:
             state, counter = (states.shifted(segment * state_bytes + at) for at in (0, state_bytes - 4))
             earlier, above = counter.load(zero, UINT32, 1).astype(INT64), Carries(carries, segment, nothing)
-            total = above.before_term(earlier, ops.load.rule(target, state, zero))
-            total += ops.term.rule(target, terms, outer_index, row, zero, zero)
-            state.store(zero, total)
+            total = ops.load.rule(target, state, zero) + term
             counter.store(zero, (earlier + 1).astype(UINT32))
-            out.store((outer_index * ids.count + row) * width, above.sum_with(earlier + 1, total).astype(fold.out))
+            out.store((outer_index * ids.count + row) * width, above.sum_with(earlier, total).astype(fold.out))
+            above.close_if_full(earlier + 1, total, state)
 
-        def ask_for(row: Vec, segment: Vec) -> None:
-            prefetch.rule(target, states, segment * state_bytes)
+        def read(row: Vec) -> Vec:
+            return ops.term.rule(target, terms, outer_index, row, zero, zero)
 
         with target.counting(
             *(share.rule(target, terms.outer, each, tasks) for each in (task, task + 1))
         ) as outer_index:
             with target.counting(zero, ids.bound * state_bytes, state_bytes) as at:
                 states.store(at, target.zeros(UINT8, state_bytes))
-            faulty.value |= over_rows(ids, id_type, reverse, ask_for, add)
+            rows = Rows(
+                terms.data.shifted(outer_index * terms.outer_stride, fold.data),
+                terms.row_stride * fold.data.itemsize,
+                read,
+            )
+            faulty.value |= over_rows(ids, id_type, reverse, rows, Rows(states, zero + state_bytes), add)
         return faulty.value
 
     return stream_sums

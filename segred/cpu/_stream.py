@@ -13,15 +13,25 @@ from segred._core.dtypes import INT64, DType
 from segred._core.records import RUN
 from segred.cpu._intrinsics import in_batches, prefetch
 
+CACHED_BYTES = 1 << 19  # of states
 LEVELS = 3
 MOST_ROWS = RUN ** (LEVELS + 1) - 1
 _IDS_AHEAD, _BYTES_AHEAD = 64, 1024
 
 
+class Rows(NamedTuple):
+    memory: Memory
+    size: Vec  # in bytes, from one to the next
+    read: Any = None
+
+
 def over_rows(
-    ids: Any, id_type: DType, reverse: Vec, ask_for: Callable[[Vec, Vec], None], step: Callable[[Vec, Vec], None]
+    ids: Any, id_type: DType, reverse: Vec, rows: Rows, states: Rows | None, step: Callable[[Vec, Vec, Vec], None]
 ) -> Vec:
-    """Do ``step(row, segment)`` for each id in range, and earlier `ask_for`. Return 1 if any id was too large."""
+    """Do ``step(row, segment, rows.read(row))`` for each id in range. Return 1 if any id was too large.
+
+    Given the states, ask for each well before its turn.
+    """
     target, zero = reverse.target, reverse.like(0)
     first_row, stride = where(reverse > 0, ids.count - 1, zero), where(reverse > 0, zero - 1, zero + 1)
     faults = target.variable(zero)
@@ -30,16 +40,17 @@ def over_rows(
         return ids.values.load(row, id_type, 1).astype(INT64)
 
     def take_batch(first: Vec, size: int) -> None:
-        rows = [first_row + (first + k) * stride for k in range(size)]
-        lead = where(first + (size + _IDS_AHEAD) <= ids.count, stride * _IDS_AHEAD, zero)
-        prefetch.rule(target, ids.values, rows[0] * id_type.itemsize + stride * _BYTES_AHEAD)
-        for row in rows:
-            ask_for(row + lead, key_of(row + lead))
-        for row in rows:
-            key = key_of(row)
+        numbers = [first_row + (first + k) * stride for k in range(size)]
+        prefetch.rule(target, ids.values, numbers[0] * id_type.itemsize + stride * _BYTES_AHEAD)
+        prefetch.rule(target, rows.memory, numbers[0] * rows.size + stride * _BYTES_AHEAD)
+        if states is not None:
+            lead = where(first + (size + _IDS_AHEAD) <= ids.count, stride * _IDS_AHEAD, zero)
+            for row in numbers:
+                prefetch.rule(target, states.memory, key_of(row + lead) * states.size)
+        for row, key, value in [(row, key_of(row), rows.read(row)) for row in numbers]:
             with target.either(key.bits() < ids.bound.bits(), likely=True) as (in_range, out_of_range):
                 with in_range:
-                    step(row, key)
+                    step(row, key, value)
                 with out_of_range:
                     faults.value |= ~key
 
@@ -60,27 +71,23 @@ class Carries(NamedTuple):
     def _load(self, level: Vec | int) -> Vec:
         return self.memory.load(self._at(level), self.nothing.dtype, len(self.nothing))
 
-    def before_term(self, earlier: Vec, total: Vec) -> Vec:
-        """Return the total that a term after `earlier` others adds to. If it begins a run, the last one goes up."""
-        target = total.target
-
-        def carried() -> Vec:
-            with target.when(earlier.equals(RUN)), target.counting(earlier.like(0), earlier.like(LEVELS)) as each:
+    def close_if_full(self, terms: Vec, total: Vec, place: Memory) -> None:
+        """Store the total of a segment's open run in its place, or after the run's last term carry it up."""
+        target, zero = total.target, terms.like(0)
+        place.store(zero, total)
+        with target.when((terms & (RUN - 1)).equals(0), likely=False):
+            place.store(zero, self.nothing)
+            with target.when(terms.equals(RUN)), target.counting(zero, terms.like(LEVELS)) as each:
                 self.memory.store(self._at(each), self.nothing)
-            level, term, terms = (target.variable(each) for each in (earlier.like(0), total, earlier))
-            with target.as_long_as(lambda: (terms.value & (RUN - 1)).equals(0)):
-                term.value, terms.value = self._load(level.value) + term.value, terms.value / RUN
-                is_full = (terms.value & (RUN - 1)).equals(0).repeat(len(total))
+            level, term, left = (target.variable(each) for each in (zero, total, terms))
+            with target.as_long_as(lambda: (left.value & (RUN - 1)).equals(0)):
+                term.value, left.value = self._load(level.value) + term.value, left.value / RUN
+                is_full = (left.value & (RUN - 1)).equals(0).repeat(len(total))
                 self.memory.store(self._at(level.value), where(is_full, self.nothing, term.value))
                 level.value += 1
-            return self.nothing
-
-        # One test, since two would each be hard to predict. The first term is no multiple of RUN after this.
-        begins_run = (where(earlier > 0, earlier, earlier.like(1)) & (RUN - 1)).equals(0)
-        return target.choose(begins_run, carried, lambda: total, likely=False)
 
     def sum_with(self, terms: Vec, total: Vec) -> Vec:
-        """Return the sum of a segment's terms so far, given the total of its open run."""
+        """Return the sum so far, from the total of the open run and the count of terms at the last `close_if_full`."""
         return total.target.choose(
-            terms > RUN, lambda: functools.reduce(Vec.__add__, map(self._load, range(LEVELS)), total), lambda: total
+            terms >= RUN, lambda: functools.reduce(Vec.__add__, map(self._load, range(LEVELS)), total), lambda: total
         )

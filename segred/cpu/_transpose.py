@@ -3,17 +3,17 @@
 import functools
 from typing import NamedTuple
 
-from segred._codegen.vec import Memory, Target, Vec
+from segred._codegen.vec import Memory, Target, Vec, joined
 from segred._core.arrays import Array
 from segred._core.device import Device
 from segred._core.dtypes import DType, unsigned
 from segred._core.records import Pointer
 from segred.cpu import _launch
-from segred.cpu._intrinsics import CPU, clamp, share
+from segred.cpu._intrinsics import CPU, clamp, register_bytes, share
 from segred.cpu._jit import Kernel, kernel
 
 _LEAST_BYTES = 1 << 20  # less is not worth compiling for
-_TILE, _VECTOR = 64, 8
+_TILE, _LONGEST_SIDE = 64, 16
 
 
 class _Matrices(NamedTuple):
@@ -44,16 +44,26 @@ def copy(device: Device, out: Array, source: Array) -> None:
     strides = [tuple(stride // size for stride in each.strides) for each in views if each]
     assert views[0] is not None
     matrices = _Matrices._make((*views[0].shape, *strides))
-    _launch.spread(device, _transpose_kernel(unsigned(source.dtype)), 4 * source.nbytes, out, source, matrices)
+    side = min(register_bytes() // 8 // size, _LONGEST_SIDE)  # of a square, which has a register for each row
+    compiled = _transpose_kernel(unsigned(source.dtype), side)
+    _launch.spread(device, compiled, 4 * source.nbytes, out, source, matrices)
 
 
 @functools.cache
-def _transpose_kernel(dtype: DType) -> Kernel:
+def _transpose_kernel(dtype: DType, side: int) -> Kernel:
     @CPU.bind()
-    def move_vector(target: Target, out: Memory, at: Vec, source: Memory, source_at: Vec, stride: Vec) -> None:
-        out.store(at, source.load_strided(source_at, stride, dtype, _VECTOR))
+    def move_square(
+        target: Target, out: Memory, at: Vec, row_stride: Vec, source: Memory, source_at: Vec, stride: Vec
+    ) -> None:
+        """Each round interleaves the first half of the vectors with the second."""
+        vectors = [source.load(source_at + stride * k, dtype, side) for k in range(side)]
+        for _ in range(side.bit_length() - 1):
+            pairs = zip(vectors[: side // 2], vectors[side // 2 :], strict=True)
+            vectors = [half for pair in pairs for half in joined(*pair).transposed(side).split(2)]
+        for k, row in enumerate(vectors):
+            out.store(at + row_stride * k, row)
 
-    @kernel(out=dtype, source=dtype)
+    @kernel(side, out=dtype, source=dtype)
     def transpose(task: int, tasks: int, out: Pointer, source: Pointer, shape: _Matrices) -> int:
         down, across = (shape.rows + _TILE - 1) // _TILE, (shape.columns + _TILE - 1) // _TILE
         tiles, stride, out_stride = shape.count * down * across, shape.source_strides[2], shape.out_strides[2]
@@ -62,11 +72,12 @@ def _transpose_kernel(dtype: DType) -> Kernel:
             first, out_first = matrix * shape.source_strides[0], matrix * shape.out_strides[0]
             bottom, stop = clamp(top + _TILE, 0, shape.rows), clamp(column + _TILE, 0, shape.columns)
             # A few columns at a time, since those that lie a power of two apart share a set of the cache.
-            while column + _VECTOR <= stop and out_stride == 1:
-                for row in range(top, bottom):
+            while column + side <= stop and out_stride == 1 and shape.rows >= side:
+                for start in range(top, bottom, side):
+                    row = clamp(start, 0, shape.rows - side)  # the last square overlaps the one before
                     at = out_first + row * shape.out_strides[1] + column
-                    move_vector(out, at, source, first + row + column * stride, stride)
-                column += _VECTOR
+                    move_square(out, at, shape.out_strides[1], source, first + row + column * stride, stride)
+                column += side
             for rest in range(column, stop):
                 for row in range(top, bottom):
                     out[out_first + row * shape.out_strides[1] + rest * out_stride] = source[

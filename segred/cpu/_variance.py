@@ -4,33 +4,31 @@ The general way scales extreme values, which changes no bit of any others. So th
 """
 
 import functools
-import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from segred._codegen import rules
 from segred._codegen.elementwise import apply_rule, safe_squares
-from segred._codegen.vec import Memory, Target, Vec, greater, lesser, where
+from segred._codegen.vec import Memory, Target, Vec, lesser, where
 from segred._core.arrays import Array
 from segred._core.device import Device
-from segred._core.dtypes import FLOAT64, INT64, UINT8, DType, is_integral, unsigned, widened
+from segred._core.dtypes import FLOAT32, FLOAT64, INT64, UINT8, UINT32, DType, is_integral, widened
 from segred._core.records import Ids, Pointer, Terms, kernel_rule, terms_of
 from segred._core.tracing import minimum
 from segred.cpu import _launch
-from segred.cpu._intrinsics import CACHE_LINE, prefetch, share
+from segred.cpu._intrinsics import in_batches, share
 from segred.cpu._jit import Kernel
 from segred.cpu._layout import handled
 from segred.cpu._routine import routine
-from segred.cpu._stream import LEVELS, MOST_ROWS, Carries, over_rows
+from segred.cpu._stream import CACHED_BYTES, LEVELS, MOST_ROWS, Carries, Rows, over_rows
 
 _MOST_COLUMNS = 4
 _WORK_PER_ROW = 32
-_CACHED_BYTES, _BYTES_AHEAD = 1 << 19, 1024
-# A segment's state is four words. The first has two halves: how many rows it has had, and how many of them count.
-_COUNTS, _FIRST, _TOTAL, _MEAN, _WORDS = range(5)
-_STATE_BYTES = 8 * _WORDS
+# Where a segment's state has the count of its rows, that of those which are not missing, and three values.
+_ROWS, _PRESENT, _FIRST, _TOTAL, _MEAN, _STATE_BYTES = 0, 4, 8, 16, 24, 32
 
 
 class _Job(NamedTuple):
@@ -40,8 +38,8 @@ class _Job(NamedTuple):
     ddof: int
     fill: int
     out: Pointer
-    states: Pointer  # (tasks, segments, _WORDS)
-    carries: Pointer  # (tasks, segments, LEVELS) words
+    states: Pointer  # (adders, segments, _STATE_BYTES)
+    carries: Pointer  # (adders, segments, LEVELS) words
     is_extreme: Pointer
 
 
@@ -57,13 +55,16 @@ def variances(
 ) -> Array | None:
     """Return the (outer, segments, width) results of "var" or "std", or None if some values are extreme."""
     (outer, count, width), is_extreme = x.shape, device.zeros((1,), UINT8)
-    out = device.empty((outer, ids.bound, width), dtype)
-    threads = minimum(_launch.thread_count(device, outer * width * (count + ids.bound) * _WORK_PER_ROW), outer * width)
-    scratch = (device.empty((threads, ids.bound, words), INT64) for words in (_WORDS, LEVELS))
-    job = _Job(terms_of(x, None, count), x.strides[2] // x.dtype.itemsize, ids, ddof, fill, out, *scratch, is_extreme)  # type: ignore[call-arg]
-    variant = _Variant(operation, x.dtype, dtype, ids.values.dtype, skipna, ids.bound * _STATE_BYTES > _CACHED_BYTES)
-    device.expect_result(out)
-    _launch.run(device, _variance_kernel(variant), threads, threads, job, check=device.claim(kernel_rule(ids)))
+    out, columns = device.expect_result(device.empty((outer, ids.bound, width), dtype)), outer * width
+    threads = _launch.thread_count(device, columns * (count + ids.bound) * _WORK_PER_ROW)
+    adders = minimum(threads, columns)
+    states, carries = (device.empty((adders, ids.bound, size), UINT8) for size in (_STATE_BYTES, 8 * LEVELS))
+    job = _Job(
+        terms_of(x, None, count), x.strides[2] // x.dtype.itemsize, ids, ddof, fill, out, states, carries, is_extreme
+    )
+    variant = _Variant(operation, x.dtype, dtype, ids.values.dtype, skipna, ids.bound * _STATE_BYTES > CACHED_BYTES)
+    tasks = adders + (threads > adders)
+    _launch.run(device, _variance_kernel(variant), tasks, threads, adders, job, check=device.claim(kernel_rule(ids)))
     may_be_extreme = not is_integral(x.dtype)
     return None if may_be_extreme and device.read(_launch.numpy(device, np.ndarray.item, is_extreme)) else out
 
@@ -84,13 +85,20 @@ class _Variant(NamedTuple):
 @functools.cache
 def _variance_kernel(variant: _Variant) -> Kernel:
     @routine(variant, job=_Job)
-    def two_passes(target: Target, task: Vec, tasks: Vec, job: Any) -> Vec:
+    def two_passes(target: Target, task: Vec, tasks: Vec, adders: Vec, job: Any) -> Vec:
+        """A task beyond the adders has the look at the values to itself."""
         columns, faulty = job.terms.outer * job.terms.width, target.variable(task.like(0))
-        with target.counting(*(share.rule(target, columns, each, tasks) for each in (task, task + 1))) as number:
+        is_adder = task < adders
+        first, stop = (share.rule(target, columns, each, adders) for each in (task, task + 1))
+        with target.counting(where(is_adder, first, task.like(0)), lesser(stop, columns)) as number:
             column = _Column(variant, job, task, number)
-            faulty.value |= column.sum_offsets()
-            column.sum_squares()
-            column.finish()
+            if not is_integral(variant.data):
+                with target.when(~is_adder | tasks.equals(adders)):
+                    column.look_at_values()
+            with target.when(is_adder):
+                faulty.value |= column.sum_offsets()
+                column.sum_squares()
+                column.finish()
         return faulty.value
 
     return two_passes
@@ -107,50 +115,63 @@ class _Column:
         self._states = job.states.shifted(task * bound * _STATE_BYTES)
         self._carries = job.carries.shifted(task * bound * LEVELS, INT64)
 
-    def _word(self, segment: Vec, word: int) -> Memory:
-        return self._states.shifted(segment * _WORDS + word, INT64)
+    def _field(self, segment: Vec, field: int) -> Memory:
+        return self._states.shifted(segment * _STATE_BYTES + field)
 
-    def _load(self, segment: Vec, word: int, dtype: DType) -> Vec:
-        return self._word(segment, word).load(self._zero, dtype, 1)
+    def _load(self, segment: Vec, field: int, dtype: DType) -> Vec:
+        return self._field(segment, field).load(self._zero, dtype, 1)
 
-    def _store(self, segment: Vec, word: int, value: Vec) -> None:
-        self._word(segment, word).store(self._zero, value)
+    def _store(self, segment: Vec, field: int, value: Vec) -> None:
+        self._field(segment, field).store(self._zero, value)
 
-    def _counts(self, segment: Vec) -> list[Vec]:
-        counts = self._load(segment, _COUNTS, INT64)
-        return [counts & (2**32 - 1), (counts.bits() >> 32).view(INT64)]
+    def _count(self, segment: Vec, field: int) -> Vec:
+        return self._load(segment, field, UINT32).astype(INT64)
 
     def _total(self, segment: Vec, dtype: DType) -> Vec:
         total = self._load(segment, _TOTAL, dtype)
-        return Carries(self._carries, segment, total.like(0)).sum_with(self._counts(segment)[0], total)
+        return Carries(self._carries, segment, total.like(0)).sum_with(self._count(segment, _ROWS), total)
 
-    def _pass(self, dtype: DType, term_of: Any) -> Vec:
-        """Add ``term_of(segment, value, how many that count came before)`` to each total, or 0 for a missing value."""
-        variant, job, target = self._variant, self._job, self._target
-        stride, asked = job.terms.row_stride, itertools.count()
+    def _read(self, row: Vec, count: int = 1) -> Vec:
+        stride, dtype = self._job.terms.row_stride, self._variant.data
+        return self._data.load_strided(row * stride, stride, dtype, count).astype(widened(dtype))
 
-        def ask_for(row: Vec, segment: Vec) -> None:
-            if next(asked) % (CACHE_LINE // 8) == 0:
-                prefetch.rule(target, self._data, row * stride * variant.data.itemsize + _BYTES_AHEAD)
-            if variant.prefetches:
-                prefetch.rule(target, self._states, segment * _STATE_BYTES)
+    def _note_if(self, is_extreme: Vec) -> None:
+        with self._target.when(is_extreme, likely=False):
+            self._job.is_extreme.store(self._zero, self._target.constant(1, UINT8, 1))
 
-        def add(row: Vec, segment: Vec) -> None:
-            value, (earlier, present) = (
-                self._data.load(row * stride, variant.data, 1).astype(widened(variant.data)),
-                self._counts(segment),
+    def look_at_values(self) -> None:
+        """Look for values whose squares may be too large; or so small that even in float64 they may be 0."""
+        wide, count, target = self._variant.accumulator, self._job.ids.count, self._target
+        most = (target.constant(safe_squares(wide), wide, 1) / (count * 8).astype(wide)).sqrt()
+        least = 0 if wide == FLOAT32 else 1 / math.sqrt(safe_squares(wide))
+
+        def look(first: Vec, size: int) -> None:
+            sizes = abs(self._read(first, size))
+            tests = (sizes > most.repeat(size)) | ((sizes > 0) & (sizes < least))
+            self._note_if(
+                where(tests, target.constant(1, UINT8, size), target.zeros(UINT8, size)).view(np.dtype(f"u{size}")) > 0
             )
-            term, step = term_of(segment, value, present), self._zero + (2**32 + 1)
-            if variant.skipna:
-                is_missing = rules.is_missing(value)
-                term, step = where(is_missing, term.like(0), term), where(is_missing, step.like(1), step)
-            total = Carries(self._carries, segment, term.like(0)).before_term(
-                earlier, self._load(segment, _TOTAL, dtype)
-            )
-            self._store(segment, _TOTAL, total + term)
-            self._store(segment, _COUNTS, self._load(segment, _COUNTS, INT64) + step)
 
-        return over_rows(job.ids, variant.ids, self._zero, ask_for, add)
+        in_batches(self._zero, count, look)
+
+    def _pass(self, dtype: DType, term_of: Callable[[Vec, Vec], Vec]) -> Vec:
+        """Add ``term_of(segment, value)`` to each total, or 0 for a missing value."""
+        variant = self._variant
+
+        def add(row: Vec, segment: Vec, value: Vec) -> None:
+            rows, total, term = (
+                self._load(segment, _ROWS, UINT32) + 1,
+                self._load(segment, _TOTAL, dtype),
+                term_of(segment, value),
+            )
+            total = where(rules.is_missing(value), total, total + term) if variant.skipna else total + term
+            self._store(segment, _ROWS, rows)
+            carries = Carries(self._carries, segment, term.like(0))
+            carries.close_if_full(rows.astype(INT64), total, self._field(segment, _TOTAL))
+
+        states = Rows(self._states, self._zero + _STATE_BYTES) if variant.prefetches else None
+        rows = Rows(self._data, self._job.terms.row_stride * variant.data.itemsize, self._read)
+        return over_rows(self._job.ids, variant.ids, self._zero, rows, states, add)
 
     def _offset(self, value: Vec, first: Vec) -> Vec:
         return (
@@ -161,48 +182,46 @@ class _Column:
 
     def sum_offsets(self) -> Vec:
         """Note each segment's first value, and sum the others' offsets from it. Tell whether an id was too large."""
-        target, job, wide = self._target, self._job, self._variant.accumulator
-        with target.counting(self._zero, job.ids.bound) as segment:
-            self._store(segment, _COUNTS, target.zeros(INT64, _WORDS))
-        largest, least = target.variable(target.zeros(wide, 1)), target.variable(~target.zeros(unsigned(wide), 1))
+        variant, target = self._variant, self._target
+        with target.counting(self._zero, self._job.ids.bound) as segment:
+            self._store(segment, _ROWS, target.zeros(UINT8, _STATE_BYTES))
+            self._store(segment, _FIRST, ~self._zero)  # a NaN, until there is a value
 
-        def offset_of(segment: Vec, value: Vec, present: Vec) -> Vec:
-            first = where(present > 0, self._load(segment, _FIRST, value.dtype), value)
-            self._store(segment, _FIRST, first)
-            offset = self._offset(value, first)
-            if not is_integral(value.dtype):  # with the sign shifted out, 0 wraps round to the largest
-                largest.value = greater(_magnitude(value), largest.value)
-                least.value = lesser((offset.bits() << 1) - 1, least.value)
-            return offset
+        def offset_of(segment: Vec, value: Vec) -> Vec:
+            first = self._load(segment, _FIRST, value.dtype)
+            is_first = self._count(segment, _ROWS).equals(0) if is_integral(value.dtype) else rules.is_missing(first)
+            self._store(segment, _FIRST, first := where(is_first, value, first))
+            if variant.skipna:
+                present = self._load(segment, _PRESENT, UINT32)
+                self._store(
+                    segment, _PRESENT, present + where(rules.is_missing(value), present.like(0), present.like(1))
+                )
+            return self._offset(value, first)
 
-        faulty, limit = self._pass(wide, offset_of), safe_squares(wide)
-        is_large = largest.value * largest.value * (job.ids.count * 8).astype(wide) > limit
-        is_small = least.value < largest.value.like(2 / math.sqrt(limit)).bits() << 1
-        with target.when(is_large | is_small):
-            job.is_extreme.store(self._zero, target.constant(1, UINT8, 1))
-        return faulty
+        return self._pass(variant.accumulator, offset_of)
+
+    def _present(self, segment: Vec) -> Vec:
+        return self._count(segment, _PRESENT if self._variant.skipna else _ROWS)
 
     def sum_squares(self) -> None:
         wide = self._variant.accumulator
         with self._target.counting(self._zero, self._job.ids.bound) as segment:
-            self._store(segment, _MEAN, apply_rule("mean", wide, self._total(segment, wide), self._counts(segment)[1]))
-            for word in (_COUNTS, _TOTAL):
-                self._store(segment, word, self._zero)
+            self._store(segment, _MEAN, apply_rule("mean", wide, self._total(segment, wide), self._present(segment)))
+            self._store(segment, _ROWS, self._zero.astype(UINT32))
+            self._store(segment, _TOTAL, self._zero)
 
-        def square_of(segment: Vec, value: Vec, present: Vec) -> Vec:
+        def square_of(segment: Vec, value: Vec) -> Vec:
             offset = self._offset(value, self._load(segment, _FIRST, value.dtype))
             return apply_rule("squared distance", FLOAT64, offset, self._load(segment, _MEAN, wide))
 
         self._pass(FLOAT64, square_of)
 
     def finish(self) -> None:
-        job, out = self._job, self._variant.out
+        job, out, wide = self._job, self._variant.out, self._variant.accumulator
         with self._target.counting(self._zero, job.ids.bound) as segment:
-            count = self._counts(segment)[1]
-            variance = apply_rule("variance", FLOAT64, self._total(segment, FLOAT64), count, job.ddof)
+            count, total = self._present(segment), self._total(segment, FLOAT64)
+            # The offsets' own squares add up to at least this, and to 0 only if it is 0.
+            self._note_if((total > 0) & (total < 4 / safe_squares(wide)))
+            variance = apply_rule("variance", FLOAT64, total, count, job.ddof)
             result = apply_rule(self._variant.operation, out, variance, variance.like(1))
             self._out.store(segment * job.terms.width, where(count > 0, result, rules.filling(job.fill, out)))
-
-
-def _magnitude(value: Vec) -> Vec:
-    return (value.bits() << 1 >> 1).view(value.dtype)
