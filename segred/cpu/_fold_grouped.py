@@ -229,6 +229,9 @@ def _step_routine(variant: Variant, position: DType, permuted: bool, is_cached: 
             group = ops.weight_group.rule(target, terms, column)
 
             def add(i: Vec, *totals: Vec) -> list[Vec]:
+                if variant.packed and not variant.is_indirect:  # ask in order for the four runs after the next four
+                    ahead = (start + (i - start) * 4 + 8 * RUN) * vector_width
+                    prefetch.rule(target, terms.data, ahead * fold.data.itemsize)
                 values = (ops.term.rule(target, terms, outer_index, i + k * RUN, column, group) for k in range(4))
                 return [
                     rules.combine(fold, total, mirrored(fold, each, job.mirror))

@@ -224,8 +224,9 @@ class _Adder:
         """Return how many totals are in the log."""
         target, job, zero = self._target, self._job, self._zero
         stops, head_rows, nothing = job.scratch.stops, job.terms.head_rows, self._ops.identity.rule(target)
-        with target.counting(zero, job.ids.bound) as segment:
-            self._store(self._totals, segment, nothing)
+        in_batches(
+            zero, job.ids.bound, lambda first, size: self._totals.store(first * len(nothing), joined(*[nothing] * size))
+        )
         added, counted, listed, passed = (target.variable(zero) for _ in range(4))
         with target.as_long_as(lambda: added.value < job.ids.count):
             start, entry = added.value, passed.value

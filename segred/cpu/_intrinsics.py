@@ -163,16 +163,18 @@ def _write_modes(builder: ir.IRBuilder, modes: ir.Value) -> None:
 
 
 @CPU.bind(types.int64)
-def keep_subnormals(target: Target) -> ir.Value:
+def keep_subnormals(target: Target) -> Vec:
     """Clear the flush modes that another library may have set on this thread. Returns what `restore_modes` takes."""
-    modes = _read_modes(target.builder)
-    _write_modes(target.builder, target.builder.and_(modes, I64(~_FLUSH_MODES)))
+    modes = target.scalar(_read_modes(target.builder), INT64)
+    with target.when((modes & _FLUSH_MODES).differs(0), likely=False):
+        _write_modes(target.builder, (modes & ~_FLUSH_MODES).first)
     return modes
 
 
 @CPU.bind()
 def restore_modes(target: Target, modes: Vec) -> None:
-    _write_modes(target.builder, modes.first)
+    with target.when((modes & _FLUSH_MODES).differs(0), likely=False):
+        _write_modes(target.builder, modes.first)
 
 
 @CPU.bind(types.int64)

@@ -6,14 +6,13 @@ from segred._core.records import Fold
 
 
 def as_minimum(fold: Fold) -> tuple[Fold, int]:
-    """Return the fold to compile, and the bits to flip in its terms and totals."""
-    if fold.combine != "max":
-        return fold, 0
-    flipped = -1 if is_integral(fold.accumulator) else -1 << 8 * fold.accumulator.itemsize - 1
-    return fold._replace(combine="min"), flipped
+    """Return the fold to compile, and -1 if the order of its terms and totals must be reversed, or else 0."""
+    return (fold._replace(combine="min"), -1) if fold.combine == "max" else (fold, 0)
 
 
-def mirrored(fold: Fold, values: Vec, flipped: Vec) -> Vec:
+def mirrored(fold: Fold, values: Vec, mirror: Vec) -> Vec:
     if fold.combine != "min":
         return values
-    return (values.bits() ^ flipped.astype(values.bits().dtype).repeat(len(values))).view(values.dtype)
+    if is_integral(values.dtype):
+        return values ^ mirror.astype(values.dtype).repeat(len(values))
+    return values * (mirror | 1).astype(values.dtype).repeat(len(values))

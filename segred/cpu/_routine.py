@@ -62,7 +62,7 @@ def _object_code(machine: binding.TargetMachine, rule: Function, records: dict[s
     target, arguments = CPU.target(ir.IRBuilder(function.append_basic_block())), iter(function.args[2:])
     modes = keep_subnormals.rule(target)
     result = rule(target, *(_argument(target, kind, arguments) for kind in kinds))
-    restore_modes.rule(target, target.scalar(modes, INT64))
+    restore_modes.rule(target, modes)
     target.builder.store(I64(0) if result is None else result.astype(INT64).first, function.args[0])
     target.builder.ret(I32(0))
 
