@@ -20,7 +20,12 @@ from .suites import SUITES
 
 _LIBRARIES = re.compile(r"segred|numba.*|numpy.*|scipy|torch.*|jax|tensorflow.*|cupy.*|dask|flox|pandas", re.IGNORECASE)
 _COPIED_BYTES = 1 << 29
-_SECONDARY_SUITES = "Variations", "ExactSums", "FirstCall"  # each counts as one family, and has its turn last
+_SECONDARY_SUITES = (
+    "Variations",
+    "VisionShapes",
+    "ExactSums",
+    "FirstCall",
+)  # each counts as one family, and has its turn last
 
 
 class Settings(NamedTuple):

@@ -166,13 +166,14 @@ class Tape(Adapter):
             return self._record(inputs, results, _stacker(call.axis, results[0]))
 
         fields, result = [field for field in call.operands if self.owns(getattr(call, field))], results[0]
-        if len(fields) == 1 and not call.needs_operand(fields[0]):
+        if len(fields) == len(inputs) == 1 and not call.needs_operand(fields[0]):
             plain = plain.replace(**{fields[0]: Spec.of(inputs[0])})
         else:
             self._needed.update(each._number for each in inputs)
         plain, kept = plain.after_running(result), result if call.needs_result() else Spec.of(result)
+        operands = [getattr(call, field).raw for field in fields]
         outputs = self._record(
-            inputs, results, lambda cotangent: (pullback(plain, kept, field, cotangent) for field in fields)
+            operands, results, lambda cotangent: (pullback(plain, kept, field, cotangent) for field in fields)
         )
         if kept is result:
             self._needed.add(outputs[0]._number)

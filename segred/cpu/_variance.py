@@ -64,7 +64,8 @@ def variances(
     )
     variant = _Variant(operation, x.dtype, dtype, ids.values.dtype, skipna, ids.bound * _STATE_BYTES > CACHED_BYTES)
     tasks = adders + (threads > adders)
-    _launch.run(device, _variance_kernel(variant), tasks, threads, adders, job, check=device.claim(kernel_rule(ids)))
+    check = None if ids.ascending else device.claim(kernel_rule(ids))  # it does not look at their order
+    _launch.run(device, _variance_kernel(variant), tasks, threads, adders, job, check=check)
     may_be_extreme = not is_integral(x.dtype)
     return None if may_be_extreme and device.read(_launch.numpy(device, np.ndarray.item, is_extreme)) else out
 

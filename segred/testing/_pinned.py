@@ -78,6 +78,18 @@ def _crops(x: Inputs) -> list[Any]:
     return _with_gradients(crops, x.rows.reshape((3, 25, 40, _WIDTH)), x.boxes)
 
 
+def _grids(x: Inputs) -> list[Any]:
+    def samples(images: Any, grid: Any) -> Any:
+        return segred.grid_sample(images, grid, "bicubic", "reflection")
+
+    return _with_gradients(samples, x.rows.reshape((3, _WIDTH, 25, 40)), x.scalars.reshape((3, 25, 20, 2)))
+
+
+def _regions(x: Inputs) -> list[Any]:
+    boxes = [x.boxes] * 2
+    return _with_gradients(lambda images: segred.roi_align(images, boxes, 3, 30.0), x.rows.reshape((3, _WIDTH, 25, 40)))
+
+
 def _scatters(x: Inputs) -> list[Any]:
     def scatter(base: Any, rows: Any) -> Any:
         return segred.scatter_reduce(base, x.ids, rows, reduce="mean")
@@ -109,6 +121,9 @@ FAMILIES = {
     "softmax, with its gradient": Family(_statistic(segred.segment_softmax), "52e50e47b807ce5c5a15f50573bb17bb"),
     "logsumexp, with its gradient": Family(_statistic(segred.segment_logsumexp), "3b8804eaf93be355f210717785397778"),
     "std, with its gradient": Family(_statistic(segred.segment_std), "ea10547117c847501249cc28026517dd"),
+    "running sums, with their gradient": Family(_statistic(segred.segment_cumsum), "bd83dd216ec0b028db0b8168566d6114"),
     "sparse matmul, with its gradients": Family(_matmul, "42a04849204a00904ea0f3931c516974"),
     "crop-and-resize, with its gradients": Family(_crops, "069149343641a8a2e82b6f212d2a61f2"),
+    "grid_sample, with its gradients": Family(_grids, "b43cb047227e03dec0fe748925e437b8"),
+    "roi_align, with its gradient": Family(_regions, "196e373df95872f98e884d932bc3ed9d"),
 }

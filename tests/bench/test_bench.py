@@ -129,7 +129,7 @@ def test_the_ratio_is_to_the_quickest_peer():
 
 def test_every_family_is_measured_before_any_second_case():
     jobs = runner.select("cuda")
-    first = [jobs[name] for name in runner.breadth_first(jobs)[:18]]
+    first = [jobs[name] for name in runner.breadth_first(jobs)[:23]]
     assert {job.suite for job in first} == {job.suite for job in jobs.values()}
     assert {type(job.case) for job in first} == {type(job.case) for job in jobs.values()}
     assert len({case.operation for suite, case in first if suite == "Crops"}) == 3

@@ -117,6 +117,7 @@ def test_edits_that_a_kernel_reaches_compile_it_again(tmp_path, place):
     edit(source, "gather_batch: int = 4", "gather_batch: int = 2")
     assert gather(folder, before, place) == COMPILED
     edit(source, "super().__init__(manager, kind, kind.vector)", "super().__init__(manager, kind, be_type=kind.vector)")
+    edit(source, "speed_level=2", "speed_level=1")
     assert gather(folder, before, place) == COMPILED
     edit(source, 'self._compare(">=", other)', 'self._compare(">=", self.like(other) - 1)')  # row 1 is now out of range
     assert gather(folder, before, place) == ("[0. 0.]", 1, 0)

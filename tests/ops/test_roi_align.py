@@ -46,6 +46,13 @@ def test_a_layout_changes_no_bit(device, rng, layout, count):
         assert_same_bits(mine, want)
 
 
+def test_boxes_get_no_gradient(rng):
+    input, boxes, grads = draw(rng)
+    _, pullback = segred.vjp(lambda boxes, x: segred.roi_align(x, boxes, SIZE), boxes, input)
+    for got, want in zip(pullback(grads), (np.zeros_like(boxes), with_gradient(input, boxes, grads)[1]), strict=True):
+        assert_same_bits(got, want)
+
+
 def test_a_half_type_has_float32_coordinates(device, rng):
     input, boxes = wild(rng, (1, 1, 2, 5000), np.float16), np.float32([[0, 4000.3, 0, 4007.1, 1]])
     assert_same_bits(

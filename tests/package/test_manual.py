@@ -86,6 +86,16 @@ def test_the_graph_network_trains_to_one_hash_on_a_gpu():
     assert not runs[0][0].startswith("CPU")
 
 
+@pytest.mark.torch
+def test_the_segmentation_network_trains_to_one_hash(device):
+    # The seed orders the simulator's threads and streams.
+    sizes = ["--side=16", "--steps=2"] if device.name == "cuda" else ["--side=32"]
+    first, second = run_example("segmentation.py", *sizes, hides_gpu=device.name == "cpu", VGPU_SEED="1")
+    assert first == second
+    assert first.startswith(device.name)
+    assert device.name == "cuda" or float(first.split()[2].rstrip(",")) > 0.8
+
+
 def test_the_tour_runs_and_draws_its_pictures(device, monkeypatch):
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
     if device.name == "cpu" and segred.cuda.is_available():
@@ -106,7 +116,7 @@ def test_the_api_page_lists_every_public_signature():
     }
     names = [prefix + name for prefix, space in spaces.items() for name in space.__all__]
     lines = set()
-    for name in [*names, "Segments.from_offsets", "CSR.with_values", "COO.with_values"]:
+    for name in [*names, "Segments.from_offsets", "Segments.from_lengths", "CSR.with_values", "COO.with_values"]:
         if callable(function := operator.attrgetter(name)(segred)):
             parameters = dict(inspect.signature(function).parameters)
             shared = ("self", "deterministic", "validate") if "deterministic" in parameters else ("self",)

@@ -29,7 +29,11 @@ VISION = [
     ),
 ]
 NAMES = [*SCATTERS, *BY_THEIR_GRADIENTS, "histc", "bincount", "cumsum", *VISION]
-HAVE_SAMPLES_THAT_ADD_NOTHING = "index_put put gather bincount cumsum nn.functional.nll_loss".split()
+HAVE_SAMPLES_THAT_ADD_NOTHING = [
+    *"index_put put gather bincount cumsum".split(),
+    "nn.functional.nll_loss",
+    "nn.functional.embedding_bag",
+]
 OTHER_TYPES = torch.int64, torch.bfloat16, torch.bool, torch.complex64, torch.float64, torch.uint8, torch.float16
 
 
@@ -82,6 +86,8 @@ def test_samples(put, op_db, outcomes, name):
 def test_samples_of_other_types(put, op_db, name, dtype):
     if dtype not in op_db[name].supported_dtypes("cpu") & op_db[name].supported_dtypes(put(0).device.type):
         pytest.skip("PyTorch has no such kernel")
+    if "grid" in name and dtype.itemsize == 2:
+        pytest.skip("PyTorch's CPU kernel rounds coordinates to a half type")
     assert_samples_agree(op_db[name], put(0).device.type, dtype)
 
 
