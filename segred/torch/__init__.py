@@ -1,4 +1,4 @@
-"""`enable` sends PyTorch's own scatters to segred's ordered kernels.
+"""`enable` sends PyTorch's own scatters and vision operators to segred's ordered kernels.
 
 Importing this also registers segred's operators with PyTorch, and lets `torch.load` read `Segments`, `CSR` and `COO`. A
 process that loads an exported program or an AOTInductor package needs that. Any other gets it with its first tensor.

@@ -22,7 +22,7 @@ _retired: collections.deque[list[object]] = collections.deque(maxlen=1024)
 
 
 def enable(devices: str | Iterable[str] = ("cpu", "cuda")) -> contextlib.AbstractContextManager[Any]:
-    """Send PyTorch's scatters, and the gradients that are made of them, to segred's ordered kernels.
+    """Send PyTorch's scatters, and its other operators that add with atomics, to segred's ordered kernels.
 
     This holds from now on, for tensors on these kinds of device and no others, on every thread and whatever
     `deterministic_mode` or the environment says. In a ``with`` statement, the end of the block restores what held
