@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from segred.torch._aten import torchvision
+from segred.torch._aten import fallbacks
 
 from ..peers import Call, Peer
 from ..vision import Layer
@@ -16,7 +16,7 @@ from .with_torch import tensor_of
 
 def _forward(case: Layer) -> Callable[..., torch.Tensor]:
     if case.operation == "roi_align":
-        if (module := torchvision.load()) is None:
+        if (module := fallbacks.torchvisions_roi_align()) is None:
             raise NotImplementedError("torchvision is not installed")
         return functools.partial(module.roi_align, output_size=7, sampling_ratio=2, aligned=True)
     functions: dict[str, Any] = {

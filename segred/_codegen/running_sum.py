@@ -21,7 +21,7 @@ from segred._core.arrays import Array
 from segred._core.device import Device
 from segred._core.dtypes import INT64, DType
 from segred._core.records import RUN, Grouping, Pointer, Terms
-from segred._core.tracing import ceil_div, maximum
+from segred._core.tracing import ceil_div
 
 WRITE = -1
 RUN_BITS = RUN.bit_length() - 1
@@ -39,16 +39,11 @@ class RunningSums(NamedTuple):
     tiles: int  # of RUN keys
 
 
-def levels_above(count: int) -> int:
-    """Return how many levels the tree of `count` terms has above the terms themselves."""
-    return int(maximum(ceil_div(maximum(count - 1, 0).bit_length(), RUN_BITS) - 1, 0))
-
-
 def plan_running_sums(
     device: Device, variant: Variant, terms: Terms, grouping: Grouping, reverse: bool, out: Array
 ) -> tuple[RunningSums, list[int]]:
     """Return also the steps that are needed."""
-    levels, slots = levels_above(terms.count), runs.slot_count(grouping.segments, terms.count)
+    levels, slots = int(runs.levels_above(terms.count)), runs.slot_count(grouping.segments, terms.count)
     blocks, tiles = ceil_div(terms.width, variant.vector_width), ceil_div(terms.count + grouping.segments, RUN)
     carries = device.empty((levels + 1, terms.outer, slots, blocks, variant.vector_width), variant.fold.accumulator)
     work = RunningSums(terms, grouping, out, reverse, carries, slots, blocks, tiles)

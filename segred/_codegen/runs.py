@@ -7,7 +7,7 @@ are then equal amounts of work, however skewed or empty the segments are.
 from numba import int64
 
 from segred._core.records import RUN, Pointer
-from segred._core.tracing import minimum
+from segred._core.tracing import ceil_div, maximum, minimum
 
 
 def first_run(offsets: Pointer, segments: int, key: int) -> tuple[int, int]:
@@ -36,6 +36,11 @@ def first_slot(segment: int, start: int) -> int:
     Either bound alone leaves each segment a slot for each of its runs, and so does the lesser.
     """
     return min(start // (RUN // 2), start // RUN + segment)
+
+
+def levels_above(count: int) -> int:
+    """Return how many levels the tree of `count` terms has above the terms themselves."""
+    return maximum(ceil_div(maximum(count - 1, 0).bit_length(), RUN.bit_length() - 1) - 1, 0)
 
 
 def slot_count(segments: int, count: int) -> int:

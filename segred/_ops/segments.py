@@ -77,9 +77,15 @@ class Segments(Frozen):
         require_rank(given, "lengths", 1)
         if not given.may_keep():
             raise ValueError("lengths cannot be traced, since their sum is a shape; pass in a Segments instead")
-        # No sum of them can overflow.
-        checked = PlainIds(given, LARGEST_INT // max(given.size, 1), Rule("lengths", "Segments.from_lengths", True))
-        return cls.from_offsets(apply(LengthsToOffsets(checked)).raw)
+        checked = PlainIds(given, LARGEST_INT, Rule("lengths", "Segments.from_lengths", True))
+        try:
+            offsets = apply(LengthsToOffsets(checked)).raw
+        except IndexError as error:
+            raise ValueError(str(error)) from None
+        try:
+            return cls.from_offsets(offsets)
+        except ValueError:  # they have wrapped round
+            raise ValueError("lengths add up to more than 2**63 - 1") from None
 
     @classmethod
     def _of(cls, held: HeldIds, shape: Shape, count: int, trusted: bool, validated: bool) -> Segments:

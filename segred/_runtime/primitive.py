@@ -95,7 +95,7 @@ class Primitive(Record):
 
     deterministic: Setting = field(default=True, kw_only=True)
 
-    operands: ClassVar[tuple[str, ...]] = ()  # the fields that have gradients
+    operands: ClassVar[tuple[str, ...]] = ()  # the fields that have gradients, or that gain the axis of a batch
     is_structural: ClassVar[bool] = False  # whether its results say where terms belong, and may be kept
     is_move: ClassVar[bool] = False  # whether it only moves values, which a library that tracks them does itself
     can_batch: ClassVar[bool] = False

@@ -14,7 +14,7 @@ are first partitioned into ranges of segments, and one thread takes all the step
 import functools
 from typing import Any, NamedTuple
 
-from segred._codegen import rules
+from segred._codegen import rules, runs
 from segred._codegen.binding import Function
 from segred._codegen.fold import Variant, fold_arithmetic, packed_variant, stretch_of
 from segred._codegen.vec import Memory, Target, Vec, greater, joined, lesser, where
@@ -22,7 +22,7 @@ from segred._core.arrays import Array
 from segred._core.device import Device
 from segred._core.dtypes import INT64, UINT8, UINT32, DType, is_half, position_type
 from segred._core.records import RUN, UNSCALED, Epilogue, Fold, Ids, Pointer, Terms, kernel_rule
-from segred._core.tracing import ceil_div, maximum, minimum
+from segred._core.tracing import maximum, minimum
 from segred.cpu import _launch
 from segred.cpu._intrinsics import (
     CACHE_LINE,
@@ -105,7 +105,7 @@ def fold_scatter(
         scratch = scratch._replace(totals=device.empty((adders, bound, row_bytes), UINT8))
     if stops:
         most = minimum(bound, stops)
-        levels = maximum(ceil_div((ids.count - 1).bit_length(), RUN.bit_length() - 1) - 1, 1)
+        levels = maximum(runs.levels_above(ids.count), 1)
         scratch = scratch._replace(
             log=device.empty((adders, stops, row_bytes), UINT8),
             long_segment_of=device.zeros((adders, bound), position),
@@ -277,7 +277,7 @@ class _Adder:
                 total.value, row.value, is_pending.value = (
                     self._load(self._level_totals, row.value),
                     row.value + 1,
-                    rest >= 0,
+                    self._zero.equals(0),
                 )
                 terms.value = where(terms.value > RUN, (terms.value + (RUN - 1)) / RUN, self._zero)
             self._store(self._totals, key, total.value)

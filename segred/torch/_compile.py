@@ -30,7 +30,8 @@ def call_unread(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         # A count in a tensor or a NumPy integer is read here, where Dynamo can break the graph for it.
         values[i] = values[i].item() if isinstance(values[i], Tensor) else values[i]
     result = _call(name, (*values,), keywords)
-    if "tensor" in leaves:
+    follows_ids = not isinstance(args[0] if args else kwargs.get("data", ()), (np.ndarray, tuple, list))
+    if "tensor" in leaves or (follows_ids and "tensor of ids" in leaves):
         return result
     # Dynamo turned the ndarrays into tensors.
     return tuple([each.numpy() for each in result]) if isinstance(result, tuple) else result.numpy()
@@ -64,6 +65,7 @@ def _packed(value: Any, leaves: list[Any]) -> Any:
         return from_numpy(value)
     elif isinstance(value, Segments):
         held = _packed(value._held.arrays, [])
+        leaves += ["tensor of ids" for each in value._held.arrays if isinstance(each, Tensor)]
         return "Segments", held, value._shape, value._count, value._trusted, value._validated
     elif isinstance(value, Matrix):
         sides = _packed([side.arrays for side in value._sides], [])

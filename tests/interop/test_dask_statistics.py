@@ -113,8 +113,9 @@ def test_chunks_of_unknown_size_must_line_up():
     x, y = da.arange(8, chunks=4), da.arange(8, chunks=2)
     with pytest.raises(ValueError, match="data has 4 chunks of unknown size, but the ids have 2"):
         segred.segment_sum(y[y > 0], x[x > 0], 8)
-    with pytest.raises(ValueError, match="data has a chunk of 4 rows, where the ids have one of 3"):
-        segred.segment_sum(x[x >= 0], x[x > 0], 8).compute()
+    for function in (segred.segment_sum, segred.segment_count):
+        with pytest.raises(ValueError, match="data has a chunk of 4 rows, where the ids have one of 3"):
+            function(x[x >= 0], x[x > 0], 8).compute()
     with pytest.raises(ValueError, match="only the axis of 1-D ids may have chunks of unknown size"):
         segred.segment_sum(da.ones((8, 8))[:, x > 0], x, 8)
 

@@ -149,6 +149,19 @@ def test_a_missing_element_gets_no_gradient(rng, name):
         check_grads(lambda w: sparse(data * gaps, ids + 3, np.sort(ids), weights=w, skipna=True), [data[:, 0]])
 
 
+@pytest.mark.parametrize("name", ["sum", "mean", "sqrt_n"])
+@pytest.mark.parametrize("weight", [np.nan, np.inf])
+def test_a_missing_elements_weight_spoils_no_gradient(device, name, weight):
+    def gradients(data, weights):
+        function, ids = getattr(segred, f"segment_{name}"), [0] * len(data)
+        primals = (device.put(np.array(each)) for each in (data, weights))
+        _, pullback = segred.vjp(lambda x, w: function(x, ids, weights=w, skipna=True), *primals)
+        return list(map(segred.to_numpy, pullback([1.0])))
+
+    for got, want in zip(gradients([1, np.nan, 3], [1, weight, 2]), gradients([1.0, 3], [1.0, 2]), strict=True):
+        assert_same_bits(got, np.insert(want, 1, 0))
+
+
 @pytest.mark.parametrize(
     ("data", "fill"), [(np.float16([1, 3]), np.nan), (np.int64([1, 3]), -0.5), (np.complex128([1, 3]), -2)]
 )

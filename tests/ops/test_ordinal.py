@@ -134,8 +134,8 @@ def test_segments_from_lengths_and_their_counts(device, rng):
 @pytest.mark.parametrize(
     ("lengths", "error", "message"),
     [
-        ([1, -2], IndexError, r"lengths\[1\] is -2"),
-        ([2**62] * 4, IndexError, r"lengths\[0\] is 4611686018427387904"),
+        ([1, -2], ValueError, r"lengths\[1\] is -2, .* at least 0$"),
+        ([2**62] * 4, ValueError, "lengths add up to more than"),
         ([[1]], ValueError, "lengths must be 1-D"),
         ([1.0], TypeError, "lengths must be integers"),
     ],

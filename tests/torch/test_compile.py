@@ -128,3 +128,11 @@ def test_a_tensors_first_use_may_be_in_compiled_code():
         f = torch.compile(lambda x: segred.segment_sum(x, [0, 0]), fullgraph=True, backend="aot_eager")
         print(f(torch.ones(2)).item())
     """).split() == ["2.0"]
+
+
+def test_a_segments_alone_makes_a_result_a_tensor(put):
+    def counts(segments):
+        return segments.counts.float() + segred.unsorted_segment_sum(1, segments)
+
+    got = torch.compile(counts, backend="aot_eager", fullgraph=True)(segred.Segments(put([0, 2, 0])))
+    assert got.tolist() == [4, 0, 2]

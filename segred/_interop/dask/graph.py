@@ -34,7 +34,9 @@ def lazy_reduction(call: Reduce, data: Any, weights: Any, ids: Any) -> da.Array:
     lengths = (block_length,) * (bound // block_length) + (bound % block_length,) * (bound % block_length > 0)
     out_chunks = *chunks[:axis], lengths, *chunks[axis + 1 :]
 
-    data = None if call.operation == "count" and not call.skipna else data  # which then need not be loaded
+    if call.operation == "count" and not call.skipna:  # the data is loaded only if its chunks' sizes must be checked
+        ones = partial(tasks.full_like, np.ones((), spec.dtype))
+        data = data.map_blocks(ones, meta=np.empty((0,) * data.ndim, spec.dtype)) if math.isnan(data.size) else None
     loaders = chain.loaders(data, weights, ids) if chain.suits(call, rows) else None
     data_type, weights_type = (None if each is None else native(each.dtype) for each in (data, weights))
     job = tasks.Job(

@@ -78,7 +78,7 @@ class _LazySteps:
     ) -> da.Array:
         data, ids, call, axis = self._data, self._ids, self._summing, self._axis
         by, (before, after) = call.by, call.around
-        if self._tables and operation != "count":  # which loads no data
+        if self._tables and (operation != "count" or math.isnan(data.size)):  # else it loads no data
             data, ids = bind((data, ids), self._tables, seed=tokenize(*self._tables))
             by = by.without_checks()  # the first pass has made them
         call = call.replace(

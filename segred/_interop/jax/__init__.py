@@ -141,7 +141,9 @@ def _run_now(call: Primitive) -> list[jax.Array]:
 
 
 def _wrapped(operand: Any) -> Operand:
-    return Spec.of(operand.aval) if ad.is_undefined_primal(operand) else Operand(operand, ADAPTER)
+    if ad.is_undefined_primal(operand):
+        return Spec.of(operand.aval)
+    return Operand(jnp.asarray(operand) if isinstance(operand, int | float | complex) else operand, ADAPTER)
 
 
 @_primitive.def_impl

@@ -15,7 +15,7 @@ from segred._core.device import Device, require_room
 from segred._core.dtypes import BOOL, DType, arithmetic_type, native, position_type, widened
 from segred._core.layout import contiguous, flat_integers
 from segred._core.records import ENDS, Grouping, Terms, rounding
-from segred._ops.pointwise import fitted, mapped, only_where, then
+from segred._ops.pointwise import Map, fitted, mapped, only_where, then
 from segred._ops.reduce.folds import Layout, Reduction, reduce, reduction_for, terms_for
 from segred._ops.reduce.scans import ExclusiveProduct, is_first_of
 from segred._runtime.adapters import Operand, Spec, array_of
@@ -113,9 +113,7 @@ class Reduce(Segmented, stored_as="reduce"):
         return self.operation in ("min", "max")
 
     def needs_operand(self, operand: str) -> bool:
-        if operand == "data":
-            return self.skipna or self.operation not in ("sum", "mean", "sqrt_n")
-        return self.operation != "sum"
+        return self.skipna or self.operation not in (("sum", "mean", "sqrt_n") if operand == "data" else ("sum",))
 
     def derivative(self, operand: str, result: Operand) -> Chain:
         if self.operation == "sum" and not self.skipna:
@@ -127,19 +125,18 @@ class Reduce(Segmented, stored_as="reduce"):
             return self._extreme_chain(total, result)
         present = mapped("present", data, dtype=BOOL) if self.skipna else None
         if self.operation in ENDS:
-            is_end = is_first_of(
-                present or mapped("true", data, dtype=BOOL), self.by, self.axis, self.operation == "last"
-            )
+            present = present or mapped("true", data, dtype=BOOL)
+            is_end = is_first_of(present, self.by, self.axis, self.operation == "last")
             return [only_where(data, is_end), *total.replace(dtype=self.dtype).as_step("data")]
-        masking = [only_where(data, present)] if present and operand == "data" else []
+        if present and self.weights is not None:
+            return self._chain_without_missing(operand, present, result)
+        masking = [only_where(data, present)] if present else []
         if self.operation == "prod":
             data = mapped("or one", data, present) if present else data
             factors = apply(ExclusiveProduct(_widened_to(wide, data), by=self.by, axis=self.axis))
             return masking + total.replace(weights=factors, dtype=self.dtype).as_step("data")
-        if present and operand == "weights":
-            data = mapped("keep", data, present)
         if self.operation == "sum":
-            return masking + total.replace(data=data, dtype=self.dtype).as_step(operand)
+            return masking + total.replace(dtype=self.dtype).as_step("data")
 
         weights, divisor = self._divisor(total, present)
         if operand == "weights":
@@ -151,11 +148,19 @@ class Reduce(Segmented, stored_as="reduce"):
                 else self._per_term(mapped("divide", mean, divisor), weights)
             )
             terms = _widened_to(wide, data) if self.rows is None else _gathered(self, data, None, self.rows, wide)
-            terms = mapped("subtract", terms, share, wide)
-            if present:
-                terms = mapped("keep", terms, _gathered(self, present, None, self.rows, BOOL) if self.rows else present)
-            total = total.replace(data=terms, rows=None)
+            total = total.replace(data=mapped("subtract", terms, share, wide), rows=None)
         return then(masking + total.as_step(operand), "divide", divisor, self.dtype)
+
+    def _chain_without_missing(self, operand: str, present: Operand, result: Operand) -> Chain:
+        """Give each element a weight of its own. A missing one's becomes 0, as does its value, as both may be NaN."""
+        data, weights = cast(Operand, self.data), cast(Operand, self.weights)
+        counts = _gathered(self, present, None, self.rows, BOOL) if self.rows else present
+        masking = Map("keep", weights, counts, counts.shape, widened(native(weights.dtype)))
+        plain = self.replace(weights=apply(masking), skipna=False)
+        if operand == "data":
+            return [only_where(data, present), *(plain.derivative(operand, result) or [])]
+        plain = plain.replace(data=mapped("keep", data, present))
+        return masking.as_step("x") + (plain.derivative(operand, result) or [])
 
     def _extreme_chain(self, total: Reduce, result: Operand) -> Chain:
         """The terms that equal the result share it equally."""
@@ -180,11 +185,7 @@ class Reduce(Segmented, stored_as="reduce"):
         weights = mapped(
             "copy", self.weights, dtype=total.dtype, shape=before + self.by.shape + self.weights.shape[rank:]
         )
-        if present:
-            factors = mapped("multiply", weights, weights) if by_root else weights
-            divisor = apply(total.replace(data=present, weights=factors, sparse_grad=False))
-        else:
-            divisor = apply(plain.replace(data=weights, weights=weights if by_root else None))
+        divisor = apply(plain.replace(data=weights, weights=weights if by_root else None))
         return weights, mapped("root", divisor) if by_root else divisor
 
     def _per_term(self, results: Operand, weights: Operand | None = None) -> Operand:

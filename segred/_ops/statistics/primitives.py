@@ -44,7 +44,7 @@ class Statistic(Segmented, stored_as="statistic"):
     skipna: bool = False
     fill: int = 0  # the bits of an empty segment's var or std
 
-    sizes, operands = ("fill",), ("data", "spreads")
+    sizes, operands = ("fill",), ("data", "spreads", "present")
 
     def is_per_term(self) -> bool:
         return self.operation in ("softmax", "log_softmax", SLOPE, TOTAL)

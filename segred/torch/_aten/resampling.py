@@ -22,9 +22,10 @@ def _interpolation(
     *scales: float | None,
 ) -> Tensor:
     require(grad.is_floating_point() and grad.shape[2:] == tuple(output_size) and len(input_size) == grad.ndim)
-    # PyTorch copies what keeps its size, whatever the scale. Its linear CPU kernels do so for each axis by itself.
+    # What keeps its size is copied, whatever the scale: on a GPU only a whole image, and on the CPU each axis by
+    # itself, unless it is bicubic.
     is_same = [a == b for a, b in zip(output_size, input_size[2:], strict=True)]
-    is_copied = is_same if grad.is_cpu and make is axis_maps.linear else [all(is_same)] * len(is_same)
+    is_copied = [all(is_same) if grad.is_cuda else each and make is not axis_maps.cubic for each in is_same]
     scales += (None,) * (len(is_same) - len(scales))
     axes = [
         None if copied else Along(make, (align_corners, scale)) for copied, scale in zip(is_copied, scales, strict=True)
@@ -88,7 +89,7 @@ def _padding(
         require(grad.shape[-axis] == before + input.shape[-axis] + after)
         require(make is axis_maps.replication or max(before, after) < input.shape[-axis])
         axes.append(Along(make, (before,)) if before or after else None)
-    keeps_layout = grad.is_cpu and grad.ndim == rank + 2 and rank > 1
+    keeps_layout = grad.is_cpu and (rank == 3 or (rank, grad.ndim) == (2, 4))
     return gradient(grad, input.shape, axes[::-1], input if keeps_layout else None)
 
 
@@ -110,4 +111,11 @@ for _rank in (2, 3):
     route_gradient(f"_adaptive_avg_pool{_rank}d_backward")(functools.partial(_adaptive_average, _rank))
     route_gradient(f"adaptive_max_pool{_rank}d_backward")(functools.partial(_maximum, _rank, _rank == 2))
     route_gradient(f"fractional_max_pool{_rank}d_backward")(functools.partial(_maximum, _rank, False))
-route_gradient("max_pool3d_with_indices_backward")(functools.partial(_maximum, 3, True))
+
+
+@route_gradient("max_pool3d_with_indices_backward")
+def _windowed_maximum(grad: Tensor, input: Tensor, *others: Any) -> Tensor:
+    """A dilated window may hold only padding, and then names no pixel."""
+    require((indices := others[-1]).shape == grad.shape and indices.device == grad.device)
+    is_pixel = (indices >= 0) & (indices < input.shape[-3:].numel())
+    return _maximum(3, True, torch.where(is_pixel, grad, 0), input, indices * is_pixel)

@@ -22,6 +22,7 @@ from segred.torch._internals import channels_last_format
 from segred.torch._tensors import NUMPY_TYPES
 
 _MOST_PIXELS = 1 << 26  # along an axis, so that a matrix's entries can be counted in 32 bits
+_SHORT_AXES = 8192  # pixels in and out. Few longer ones are kept, since their matrices may be as large as the data
 
 _captured: set[Tensor] = set()  # a CUDA graph may read these for ever
 
@@ -50,7 +51,8 @@ def gradient(
     matrices: list[Any] = [None] * 3
     for i, (along, inputs, outputs) in enumerate(zip(axes, lengths, shape[first:], strict=True)):
         require(along or inputs == outputs)
-        matrices[i] = along and _transposed(along, dtype, inputs, outputs, device)
+        cached = _short_matrices if inputs + outputs <= _SHORT_AXES else _long_matrices
+        matrices[i] = along and cached(along, dtype, inputs, outputs, device)
     if grad.is_cuda and torch.cuda.is_current_stream_capturing():
         _captured.update(each for each in matrices if each is not None)
 
@@ -66,7 +68,6 @@ def format_of(tensor: Tensor | None) -> torch.memory_format | None:
     return None if tensor is None else channels_last_format(tensor)
 
 
-@functools.lru_cache(512)
 def _transposed(along: Along, dtype: DType, inputs: int, outputs: int, device: torch.device) -> Tensor:
     """Return a map's transpose as one array of int32: the bits of any weights, the indices, and the offsets."""
     entries = along.make(dtype, inputs, outputs, *along.parameters)
@@ -79,6 +80,9 @@ def _transposed(along: Along, dtype: DType, inputs: int, outputs: int, device: t
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("segred needs one call with these sizes before a CUDA graph is captured")
     return kept(wrap(packed.to(device, non_blocking=True)))
+
+
+_short_matrices, _long_matrices = (functools.lru_cache(count)(_transposed) for count in (256, 4))
 
 
 @planned

@@ -10,6 +10,7 @@ from segred._core.device import Device
 from segred._core.dtypes import is_integral, widened
 from segred._core.layout import reshaped
 from segred._core.records import Epilogue, Fold, summing, terms_of
+from segred.torch._aten.overlap import is_same_view, require_writable
 from segred.torch._aten.routes import into, planned, require, route
 
 _NONE, _MEAN, _SUM = range(3)
@@ -35,7 +36,13 @@ def _cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
 @route("cumsum.out")
 def _cumsum_into(x: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor) -> Tensor:
     require(dtype in (None, out.dtype) and out.device == x.device)
+    _require_apart(out, x)
     return into(out, _cumsum(x, dim, dtype=out.dtype))
+
+
+@planned
+def _require_apart(device: Device, out: Array, x: Array) -> None:
+    require_writable(out, *[] if is_same_view(out, x) else [x])
 
 
 @route("cumsum_")

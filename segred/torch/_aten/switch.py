@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from segred.torch._aten import embeddings, histograms, resampling, sampling, scatters, sums, torchvision  # noqa: F401
+from segred.torch._aten import embeddings, fallbacks, histograms, resampling, sampling, scatters, sums  # noqa: F401
 from segred.torch._aten.routes import ROUTES, Declined, Kernel
 from segred.torch._internals import hidden_from_dynamo, unregister
 
@@ -72,15 +72,15 @@ def _enable_only(kinds: list[Any]) -> list[str]:
 
 
 def _registered(key: str) -> contextlib.ExitStack:
-    undo, roi_align = contextlib.ExitStack(), torchvision.load()
-    if roi_align and key == "CUDA":
-        undo.enter_context(torchvision.without_fallback(roi_align))
-    libraries = {each: torch.library.Library(each, "IMPL") for each in ("aten", "torchvision")}
-    for library in libraries.values():
-        undo.callback(unregister, library)
-    routed = []
-    with warnings.catch_warnings():
+    fallbacks.torchvisions_roi_align()
+    with contextlib.ExitStack() as undo, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        if key == "CUDA":
+            fallbacks.bypass(undo)
+        libraries = {each: torch.library.Library(each, "IMPL") for each in ("aten", "torchvision")}
+        for library in libraries.values():
+            undo.callback(unregister, library)
+        routed = []
         for name, kernel in ROUTES.items():
             name = name if "::" in name else f"aten::{name}"
             try:
@@ -89,8 +89,8 @@ def _registered(key: str) -> contextlib.ExitStack:
                 continue
             libraries[name.partition("::")[0]].impl(name, _or_pytorchs(kernel, own, key), key, allow_override=True)
             routed.append(torch.library.get_kernel(name, key))
-    undo.callback(_retired.append, routed)
-    return undo
+        undo.callback(_retired.append, routed)
+        return undo.pop_all()
 
 
 def _or_pytorchs(kernel: Kernel, own: Any, key: str) -> Kernel:

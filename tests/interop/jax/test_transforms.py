@@ -87,3 +87,14 @@ def test_a_compiled_result_that_no_kernel_writes_is_zero():
     for _ in range(9):
         jnp.full(64, 7.0).block_until_ready()  # leaves memory that is not zero
         assert not jax.jit(gradient)(jnp.ones(64)).any()
+
+
+def test_a_gradient_for_a_python_number():
+    assert jax.grad(lambda each: segred.unsorted_segment_sum(each, jnp.array([0, 0, -1]), 1).sum())(2.0) == 2
+
+
+def test_the_hessian_of_a_variance_that_skips():
+    def variance(x):
+        return segred.segment_var(x, jnp.zeros(3, int), 1, skipna=True)[0]
+
+    assert jax.hessian(variance)(jnp.array([1, jnp.nan, 3])).tolist() == [[0.5, 0, -0.5], [0, 0, 0], [-0.5, 0, 0.5]]

@@ -143,6 +143,7 @@ BAD_CALLS = {
     "a mask of another shape": lambda x: x.index_put_((index(True, False),), ones(1), True),
     "an empty axis": lambda x: x[:0].scatter_add_(0, index([0]), ones(1, 1)),
     "a complex maximum": lambda x: x.cfloat().scatter_reduce_(0, index([0]), ones(1, 1).cfloat(), "amax"),
+    "a cumsum into its own next rows": lambda x: torch.cumsum(x[:3], 0, out=x[1:]),
     "a negative bin": lambda x: torch.bincount(index(-1), ones(1)),
     "an infinite range": lambda x: torch.histc(x / 0),
     "a reversed range": lambda x: torch.histc(x, 3, 2, 1),

@@ -1,6 +1,7 @@
 """Under the switch, the operators of vision models keep PyTorch's results, and have the same bits on every device."""
 
 import itertools
+import tracemalloc
 
 import numpy as np
 import oracle
@@ -29,7 +30,7 @@ LAYERS = {
         x, 3, (4, 6), _random_samples=SAMPLES[..., :2].to(x)
     ),
     "reflection": lambda x: functional.pad(x, (9, -1, 2, 6), "reflect"),
-    "replication": lambda x: torch._C._nn.replication_pad2d(x, (3, 0, -2, 300)),
+    "replication": lambda x: functional.pad(x, (3, 0, -2, 300), "replicate"),
     "grid": lambda x: functional.grid_sample(x, GRID[..., :2].to(x), align_corners=True),
     "trilinear, depth": lambda x: functional.interpolate(x, (9, 3, 15), mode="trilinear"),
     "average, depth": lambda x: functional.avg_pool3d(x, 3, 2, 1, True, False),
@@ -66,6 +67,7 @@ def test_every_layout_has_pytorchs_strides_and_one_set_of_bits(outcomes, name):
 
 
 @pytest.mark.cuda
+@pytest.mark.usefixtures("deterministic_algorithms")  # in which some functions would avoid their operators
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_gpu_has_the_cpus_bits_and_declines_nothing(outcomes, name):
     with segred.torch.enable("cpu"):
@@ -75,6 +77,44 @@ def test_a_gpu_has_the_cpus_bits_and_declines_nothing(outcomes, name):
         assert torch.equal(gradient_of(name, "cuda", grad_last="bi" in name).cpu(), wanted)
     assert outcomes
     assert all(outcomes)
+
+
+@pytest.mark.parametrize("scales", [(1.1, 1.1), (1.1, 2.0)])
+@pytest.mark.parametrize(
+    ("mode", "antialias"), [("bilinear", False), ("bilinear", True), ("bicubic", False), ("bicubic", True)]
+)
+def test_a_scale_that_keeps_a_size_has_the_true_gradient(mode, antialias, scales):
+    x = torch.linspace(0, 1, 20, dtype=torch.float64).view(1, 1, 4, 5).requires_grad_()
+    with segred.torch.enable("cpu"):
+        assert torch.autograd.gradcheck(lambda x: functional.interpolate(x, None, scales, mode, antialias=antialias), x)
+
+
+def test_a_window_of_only_padding_passes_no_gradient():
+    grad, x = torch.ones(1, 1, 1, 1, 2), torch.ones(1, 1, 2, 2, 2)
+    with segred.torch.enable("cpu"):
+        got = torch.ops.aten.max_pool3d_with_indices_backward(grad, x, 2, 1, 1, 3, False, torch.tensor([[[[[-1, 3]]]]]))
+    assert got.flatten().tolist() == [0, 0, 0, 1, 0, 0, 0, 0]
+
+
+def test_few_matrices_of_long_axes_are_kept():
+    def bytes_kept_after(lengths):
+        for length in lengths:
+            torch.ops.aten.upsample_linear1d_backward(torch.ones(1, 1, 50_000), [50_000], [1, 1, length], False)
+        return tracemalloc.get_traced_memory()[0]
+
+    with segred.torch.enable("cpu"):
+        bytes_kept_after([30_000, 30_001])
+        tracemalloc.start()
+        first, later = bytes_kept_after(range(30_002, 30_010)), bytes_kept_after(range(30_010, 30_040))
+        tracemalloc.stop()
+    assert later < 1.5 * first
+
+
+def test_every_route_names_an_operator():
+    from segred.torch._aten.routes import ROUTES
+
+    names = [name.removesuffix(".grad_input").partition(".") for name in ROUTES if "::" not in name]
+    assert all(hasattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in names)
 
 
 @pytest.mark.usefixtures("switch", "deterministic_algorithms")
@@ -183,7 +223,7 @@ def test_a_gradient_can_be_captured_and_outlives_the_cache_of_matrices(rng):
     wanted = gradient()
     with torch.cuda.graph(graph):
         got = gradient()
-    separable._transposed.cache_clear()
+    separable._short_matrices.cache_clear()
     others = [torch.full((64,), 7, dtype=torch.int32, device="cuda") for _ in range(9)]
     graph.replay()
     assert torch.equal(got, wanted)
