@@ -69,6 +69,8 @@ def assert_samples_agree(info, device, dtype):
         tolerance = (
             {"rtol": 0.05, "atol": 0.3} if dtype in (torch.float16, torch.bfloat16) else {"rtol": 1e-5, "atol": 1e-4}
         )
+        if "grid" in info.name:  # the slopes of a point's channels are large, and cancel
+            tolerance = {"rtol": 1e-4, "atol": 5e-3}
         exact = dtype.is_floating_point or dtype.is_complex
         torch.testing.assert_close(got, wanted, check_stride=True, equal_nan=True, **tolerance if exact else {})
 
