@@ -35,6 +35,10 @@ class Position(NamedTuple):
     high: Vec  # equal to low if the fraction is 0
     fraction: Vec
 
+    @classmethod
+    def after(cls, inside: Vec, low: Vec, fraction: Vec) -> "Position":
+        return cls(inside, low, where(fraction > 0, low + 1, low), fraction)
+
     @property
     def is_between(self) -> Vec:
         return self.fraction > 0
@@ -55,7 +59,7 @@ def position_at(coordinate: Vec, inside: Vec, pixels: Vec) -> Position:
     low = coordinate.astype(INT64)
     fraction = coordinate - low.astype(coordinate.dtype)
     low = where(low.bits() < pixels.bits(), low, pixels - 1)  # beyond 2**24 pixels, the extent may have rounded up
-    return Position(inside, low, where(fraction > 0, low + 1, low), fraction)
+    return Position.after(inside, low, fraction)
 
 
 def corners(y: Position, x: Position, nearest: bool = False) -> list[tuple[Vec, Vec, Vec, Vec]]:
@@ -77,13 +81,14 @@ def sample_spacing(first: Vec, last: Vec, pixels: Vec, samples: Vec) -> Vec:
 
 
 def coordinate_of(spacing: Vec, sample: Vec) -> Vec:
-    origin, step, least, greatest = spacing.split()
+    origin, step, least, greatest = (each.repeat(len(sample)) for each in spacing.split())
     coordinate = origin + sample.astype(FLOAT32) * step
     return where(coordinate < least, least, where(coordinate > greatest, greatest, coordinate))
 
 
 def position(spacing: Vec, sample: Vec, pixels: Vec) -> Position:
-    coordinate = coordinate_of(spacing, sample)
+    """`sample` is the number of one, or of several."""
+    coordinate, pixels = coordinate_of(spacing, sample), pixels.repeat(len(sample))
     inside = (coordinate >= 0) & (coordinate <= _extent(pixels))  # false for the NaN that a huge box may give
     return position_at(coordinate, inside, pixels)
 
@@ -153,11 +158,19 @@ def crop_arithmetic(compiler: Compiler, variant: CropVariant) -> Any:
     def visit(target: Target, crops: Any, box: Vec, image: Vec, spacing: Vec, row: Vec, column: Vec, lane: Vec) -> None:
         along_y, along_x = spacing.split(2)
         y, x = position(along_y, row, crops.height), position(along_x, column, crops.width)
-        number = (box * crops.crop_height + row) * crops.crop_width + column
-        sample = _Sample(number, box, row, column, image, y._replace(inside=y.inside & (image >= 0)), x)
-        _JOBS[variant.job](target, variant, crops, sample, lane)
+        visit_at(variant, crops, (box, row, column), image, y, x, lane)
 
     return namespace(image_of, spacing_of, visit)
+
+
+def visit_at(
+    variant: CropVariant, crops: Any, index: tuple[Vec, Vec, Vec], image: Vec, y: Position, x: Position, lane: Vec
+) -> None:
+    """Do the job for a sample whose place is known. `index` is its box, its row and its column."""
+    box, row, column = index
+    number = (box * crops.crop_height + row) * crops.crop_width + column
+    sample = _Sample(number, box, row, column, image, y._replace(inside=y.inside & (image >= 0)), x)
+    _JOBS[variant.job](lane.target, variant, crops, sample, lane)
 
 
 def _edges(boxes: Memory, box: Vec) -> list[Vec]:
@@ -227,9 +240,8 @@ def _write_crop(target: Target, variant: CropVariant, crops: Any, sample: _Sampl
 
     def blend(low: Vec, high: Vec, position: Position) -> Vec:
         # On a pixel, blending would turn an infinity into NaN.
-        return where(
-            position.is_between.repeat(vector_width), low + (high - low) * position.fraction.repeat(vector_width), low
-        )
+        fraction = position.fraction.repeat(vector_width)
+        return where(fraction > 0, low + (high - low) * fraction, low)
 
     def sampled(channel: Vec) -> Vec:
         if variant.nearest:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from segred._codegen.binding import Function
 from segred._codegen.row_dot import Sharing
-from segred._codegen.sampling import CropVariant, crop_arithmetic, crop_variant, position
+from segred._codegen.sampling import CropVariant, Position, crop_arithmetic, crop_variant, position
 from segred._codegen.vec import Memory, Target, Vec, where
 from segred._core.arrays import Array
 from segred._core.device import Check, Device
@@ -27,6 +27,7 @@ from segred._core.records import RUN, Epilogue, Fold, Grouping, Ids, Pointer, te
 from segred._core.samples import TAPS, Crops
 from segred._core.tracing import minimum
 from segred.cpu import _fold, _group, _launch
+from segred.cpu._crop_rows import over_samples
 from segred.cpu._intrinsics import (
     CACHE_LINE,
     CPU,
@@ -200,12 +201,12 @@ def _row_adder(variant: CropVariant, one_block: bool) -> Function:
                     log.pixels.store(entry, first + x)
                     over_channels(depth, move)
 
-        def add_sample(column: Vec) -> None:
-            for used, x, x_weight in position(along_x, column, crops.width).taps(variant.nearest):
+        def add_sample(column: Vec, place: Position) -> None:
+            for used, x, x_weight in place.taps(variant.nearest):
                 with target.when(used, likely=True):
                     add_tap(column, x, y_weight * x_weight)
 
-        target.loop(row.like(0), crops.crop_width, 1, add_sample)
+        over_samples(crops, along_x, add_sample)
 
     adder: Function = add_row
     return adder

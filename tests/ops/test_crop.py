@@ -33,6 +33,12 @@ def test_bits(device, rng, depth, size, method):
     assert_matches_oracle(device, image, grads, *random_boxes(rng, 12, 2), method)
 
 
+@pytest.mark.parametrize("columns", [8, 9, 128, 129, 300])
+def test_long_rows_of_samples(device, rng, columns):
+    image, grads = wild(rng, (2, 5, 200, 3)), wild(rng, (6, 2, columns, 3))
+    assert_matches_oracle(device, image, grads, *random_boxes(rng, 6, 2))
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, bfloat16, np.float64])
 def test_pixels_of_other_types_are_cast_to_float32(device, rng, dtype):
     image, grads = (abs(wild(rng, shape, np.float64)).astype(dtype) for shape in ((2, 5, 4, 4), (6, 3, 3, 4)))
