@@ -12,7 +12,7 @@ from segred._core.dtypes import FLOAT16, FLOAT32, UINT8, DType
 from segred._core.layout import contiguous
 from segred._core.records import KEPT, Epilogue, Fold, Grouping, Ids, Terms, segment_count, with_data
 from segred._core.tracing import ceil_div, minimum
-from segred.cpu import _fold_grouped, _fold_scatter, _group, _launch, _partition
+from segred.cpu import _fold_chunks, _fold_grouped, _fold_scatter, _group, _launch, _partition
 from segred.cpu._intrinsics import CPU, keep_subnormals, restore_modes, share
 from segred.cpu._jit import Kernel, kernel
 from segred.cpu._layout import handled, readable, swapped
@@ -83,13 +83,15 @@ def _reduce_into(device: Device, fold: Fold, terms: Terms, by: Ids | Grouping, e
 def _fold_unsorted(device: Device, fold: Fold, terms: Terms, ids: Ids, epilogue: Epilogue, out: Array) -> None:
     if grouping := _group.if_ascending(device, ids):
         _fold_grouped.fold_grouped(device, fold, terms, grouping, epilogue, out)
-    elif _fold_scatter.suits(device, fold, terms, ids):
+    elif not _fold_scatter.suits(device, fold, terms, ids):
+        _fold_grouped.fold_grouped(device, fold, terms, _group.by_id(device, ids), epilogue, out)
+    elif (chunks := _fold_chunks.chunk_count(device, terms, ids)) > 1:
+        _fold_chunks.fold_chunks(device, fold, terms, ids, chunks, epilogue, out)
+    else:
         dealt, ids, ranges = _partition.if_quicker(device, fold, terms, ids)
         if ranges.starts is not None and terms.weights is not None:  # they are weighed already
             fold = fold._replace(missing=KEPT)
         _fold_scatter.fold_scatter(device, fold, dealt, ids, ranges, epilogue, out)
-    else:
-        _fold_grouped.fold_grouped(device, fold, terms, _group.by_id(device, ids), epilogue, out)
 
 
 @functools.cache

@@ -49,7 +49,7 @@ _BATCH = 8
 _FEW_SEGMENTS = 4096
 _RANGE_GAP = CACHE_LINE  # unused entries, so that no two threads write to one cache line
 _IDS_AHEAD = 128  # skewed ids stall the loop at times, so that their misses no longer overlap by themselves
-_BYTES_AHEAD, _STOP_BYTES_AHEAD = 1024, 256
+_BYTES_AHEAD, _STOP_BYTES_AHEAD = 2048, 256
 _IDS_PER_REPORT = 1 << 14
 _STARTED, _COUNTED, _LISTED, _FIRST_STOP = range(4)  # the words of `stops`, which then lists a row and an id for each
 

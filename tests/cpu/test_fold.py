@@ -72,7 +72,7 @@ def test_float16_on_a_processor_without_its_instructions(rng, monkeypatch, fresh
     assert_same_bits(segred.segment_max(data, ids, fill_value=-2.5)[1], np.float16([-2.5, -2.5]))
 
 
-@pytest.mark.parametrize("segments", [7, 8, 1000, 2**21 + 1])
+@pytest.mark.parametrize("segments", [292, 293, 1000, 2**21 + 1])
 @pytest.mark.parametrize("crowd", [0.3, 0.6])
 def test_narrow_rows_partitioned_into_ranges(rng, monkeypatch, segments, crowd):
     monkeypatch.setenv("SEGRED_NUM_THREADS", "9")
