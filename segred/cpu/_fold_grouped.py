@@ -9,10 +9,10 @@ from numba import int64
 from segred._codegen import rules, runs
 from segred._codegen.binding import Function
 from segred._codegen.fold import PER_ROW, Variant, fold_arithmetic, packed_variant, stretch_of
-from segred._codegen.vec import Memory, Target, Vec, lesser, where
+from segred._codegen.vec import Memory, Target, Vec, joined, lesser, where
 from segred._core.arrays import Array
 from segred._core.device import Device
-from segred._core.dtypes import INT64, UINT8, DType
+from segred._core.dtypes import INT32, INT64, UINT8, DType
 from segred._core.records import RUN, Epilogue, Fold, Grouping, Pointer, Terms
 from segred._core.tracing import ceil_div, is_same, maximum
 from segred.cpu import _launch
@@ -34,6 +34,8 @@ from segred.cpu._routine import routine
 _SHORT, _RUNS, _CLOSE = range(3)  # the kinds of step
 _ROWS_AHEAD, _ROW_BYTES_AHEAD, _LIST_BYTES_AHEAD = 16, 40 << 10, 1 << 10
 _WORK_PER_ROW = 16
+_PADDED, _FEWEST_TO_PAD = 16, 1 << 19  # scalars
+_SHORTEST_PADDED, _LONGEST_PADDED = 6, 32  # the segments' mean length
 _CACHED_BYTES, _CACHED_SCALAR_BYTES, _FEWEST_REUSES = 3 << 16, 4 << 20, 16
 
 _first_run, _first_slot = CPU.function(runs.first_run), CPU.function(runs.first_slot)
@@ -55,10 +57,29 @@ def fold_grouped(device: Device, fold: Fold, terms: Terms, grouping: Grouping, e
 
     fold, mirror = as_minimum(fold)
     variant, position = packed_variant(fold, terms, vector_width), grouping.offsets.dtype
-    steps = _step_routine(variant, position, grouping.order is not None, is_cached, is_same(blocks, 1))
+    access = _Access(grouping.order is not None, is_cached, _is_worth_padding(variant, terms, grouping))
+    steps = _step_routine(variant, position, access, is_same(blocks, 1))
     work = terms.outer * (terms.count + grouping.segments) * (terms.width * fold.data.itemsize + _WORK_PER_ROW)
     job = _Job(terms, grouping, epilogue, out, mirror, stretch, blocks, partials)
     _launch.spread(device, _share_kernel(position), work, steps, job, panels, slots, arrivals)
+
+
+def _is_worth_padding(variant: Variant, terms: Terms, grouping: Grouping) -> bool:
+    """Summing about ten scalars takes less time than a mispredicted end of their loop."""
+    fold = variant.fold
+    is_plain_sum = fold.combine == "add" and fold.total_bytes == fold.accumulator.itemsize and not variant.weighting
+    is_in_order = variant.packed and grouping.order is None and not variant.is_indirect
+    if not (is_plain_sum and is_in_order and variant.vector_width == 1 and terms.count >= _FEWEST_TO_PAD):
+        return False
+    return _SHORTEST_PADDED * grouping.segments <= terms.count <= _LONGEST_PADDED * grouping.segments
+
+
+class _Access(NamedTuple):
+    """How the terms are read."""
+
+    permuted: bool
+    is_cached: bool
+    is_padded: bool
 
 
 class _Job(NamedTuple):
@@ -121,10 +142,10 @@ def _share_kernel(position: DType) -> Kernel:
     return fold_share
 
 
-def _run_folder(variant: Variant, position: DType, permuted: bool, is_cached: bool) -> Function:
+def _run_folder(variant: Variant, position: DType, access: _Access) -> Function:
     ops, vector_width, fold = fold_arithmetic(CPU, variant), variant.vector_width, variant.fold
-    block_bytes = vector_width * fold.data.itemsize
-    prefetches = not is_cached and (permuted or variant.is_indirect or block_bytes >= CACHE_LINE)
+    block_bytes, permuted = vector_width * fold.data.itemsize, access.permuted
+    prefetches = not access.is_cached and (permuted or variant.is_indirect or block_bytes >= CACHE_LINE)
     rows_ahead = _ROWS_AHEAD if block_bytes > CACHE_LINE else 2 * _ROWS_AHEAD
     elements_ahead = _ROW_BYTES_AHEAD // fold.data.itemsize
 
@@ -132,6 +153,14 @@ def _run_folder(variant: Variant, position: DType, permuted: bool, is_cached: bo
         """Return the arrays with entries for the terms, and their size for each term."""
         indices = [] if variant.indices is None else [(terms.indices, variant.indices.itemsize >> variant.row_shift)]
         return indices + [(terms.weights, fold.accumulator.itemsize)] * (variant.weighting == PER_ROW)
+
+    def add_padded(terms: Any, stop: Vec, first: Vec, total: Vec) -> list[Vec]:
+        """Add a fixed number of scalars, those from `stop` on as zeros. No total is -0.0, so they change none."""
+        prefetch.rule(first.target, terms.data, first * fold.data.itemsize + 2 * _LIST_BYTES_AHEAD)
+        values = rules.term(fold, terms.data.load(first, fold.data, _PADDED), None)
+        places = joined(*(first.target.constant(k, INT32, 1) for k in range(_PADDED)))
+        values = where(places < (stop - first).astype(INT32).repeat(_PADDED), values, values.like(0))
+        return [functools.reduce(Vec.__add__, values.split(), total)]
 
     def fold_run(job: Any, last: Vec, outer_index: Vec, start: Vec, stop: Vec, column: Vec) -> Vec:
         """Fold one block of the positions from `start` to `stop`, and ask for later ones as far as `last`."""
@@ -168,19 +197,23 @@ def _run_folder(variant: Variant, position: DType, permuted: bool, is_cached: bo
         for entries, size in () if permuted else lists_of(terms):
             for line in range(2):
                 prefetch.rule(target, entries, start * size + (_LIST_BYTES_AHEAD + line * CACHE_LINE))
-        return target.loop(start, stop, 1, add, ops.identity.rule(target))[0]
+        total = ops.identity.rule(target)
+        if access.is_padded:
+            end = where(stop + _PADDED <= last, stop, start)
+            (total,), start = target.loop(start, end, _PADDED, functools.partial(add_padded, terms, stop), total), end
+        return target.loop(start, stop, 1, add, total)[0]
 
     return fold_run
 
 
 @functools.cache
-def _step_routine(variant: Variant, position: DType, permuted: bool, is_cached: bool, one_block: bool) -> Kernel:
+def _step_routine(variant: Variant, position: DType, access: _Access, one_block: bool) -> Kernel:
     ops, vector_width, fold = fold_arithmetic(CPU, variant), variant.vector_width, variant.fold
-    fold_run = _run_folder(variant, position, permuted, is_cached)
+    fold_run = _run_folder(variant, position, access)
     # One narrow total is a single chain of dependent operations. Four runs at once hide their latency.
-    interleaves = vector_width * fold.total_bytes <= 16 and not permuted
+    interleaves = vector_width * fold.total_bytes <= 16 and not access.permuted
 
-    @routine((variant, position, permuted, is_cached, one_block), job=_Job, step=_Step)
+    @routine((variant, position, access, one_block), job=_Job, step=_Step)
     def take_step(target: Target, job: Any, step: Any) -> Vec:
         terms, (offsets, _, segments), outer_index = job.terms, job.grouping, step.outer_index
         nothing, zero, segment = ops.identity.rule(target), segments.like(0), target.variable(step.segment)

@@ -131,6 +131,19 @@ def test_a_small_table_is_taken_a_few_columns_at_a_time(rng, monkeypatch, rows, 
     )
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.complex64, np.int8])
+def test_many_short_segments_of_scalars(rng, dtype):
+    """Their loops run on past a segment's end, and must neither add what lies there nor leave the array."""
+    lengths = [*rng.integers(0, 35, 31_000), *AROUND_A_RUN[:6], 700, 0, 17, 1]
+    ids = ids_of_lengths(lengths)
+    data = wild(rng, len(ids), dtype)
+    if dtype != np.int8:
+        data[::1001], data[ids == 5] = np.inf, -0.0
+    assert 2**19 <= len(ids) <= 32 * len(lengths)
+    want = reduce("sum", data.astype(np.int64) if dtype == np.int8 else data, ids, len(lengths))
+    assert_same_bits(segred.segment_sum(data, ids), want)
+
+
 @pytest.mark.parametrize("position", [1, 2047, 2048, 2049, 4999])
 def test_disorder_is_found_at_the_ends_of_a_block(position):
     ids = np.arange(5000) + 1
