@@ -1,5 +1,6 @@
 """Times one case: prepares the contestants, checks the peers' results, and lets them all take turns."""
 
+import contextlib
 import functools
 import statistics
 
@@ -82,6 +83,9 @@ def _take_turns(
         for name, call in calls.items():
             if not _is_hopeless_peer(name, times):
                 with suite.context(name):
+                    if suite.context is not contextlib.nullcontext:
+                        # A user enters it once. Doing so rearranges the heap, and the next calls pay in page faults.
+                        _repeat(call, calls_per_turn)
                     seconds = clock.time(functools.partial(_repeat, call, calls_per_turn))
                 times[name].append(seconds / calls_per_turn)
     return {name: statistics.median(each) for name, each in times.items()}
