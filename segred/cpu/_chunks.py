@@ -19,7 +19,8 @@ from segred._core.tracing import minimum
 from segred.cpu._intrinsics import CACHE_LINE, share
 from segred.cpu._stream import MOST_ROWS, Rows, over_rows
 
-HALVES = 2  # no chunk waits for the last one's counts, so in halves the others' keep all threads busy
+# The last chunk's counts are not needed. Counting the others in halves keeps its thread busy too.
+HALVES = 2
 _FEWEST_ROWS, _FEWEST_ROWS_PER_SEGMENT = 1 << 19, 8 * RUN
 _HEADER_BYTES = 8  # two uint32, ahead of a total
 _ROWS_LEFT, _SINGLES_LEFT = range(2)  # of a state: until its total is logged, and of those that are logged one by one
@@ -46,11 +47,8 @@ def chunk_count(device: Device, ids: Ids, threads: int) -> int:
 
 
 def allocate(device: Device, ids: Ids, count: int, tally_bytes: int, total_bytes: int) -> Chunks:
-    cells, room, size = (
-        ids.bound + CACHE_LINE,
-        ids.bound * RUN + ids.count // count // RUN + 1,
-        _entry_bytes(total_bytes),
-    )
+    cells, size = ids.bound + CACHE_LINE, _entry_bytes(total_bytes)
+    room = ids.bound * RUN + ids.count // count // RUN + 1  # each segment's single rows, and then whole runs
     tallies = device.zeros((count * HALVES, cells, tally_bytes), UINT8)
     states, logs = (device.empty((count, each, size), UINT8) for each in (cells, room))
     return Chunks(count, tallies, tally_bytes, cells, states, logs, room, device.empty((count,), INT64))

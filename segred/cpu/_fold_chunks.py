@@ -93,10 +93,8 @@ def _replay_kernel(variant: Variant) -> Kernel:
         nothing, zero, combine = ops.identity.rule(target), mirror.like(0), functools.partial(rules.combine, fold)
 
         def add(segment: Vec, rows: Vec, total: Vec) -> None:
-            place, count = (
-                sums.totals.shifted(segment * (width * fold.total_bytes)),
-                sums.counts.load(segment, INT64, 1),
-            )
+            place = sums.totals.shifted(segment * (width * fold.total_bytes))
+            count = sums.counts.load(segment, INT64, 1)
             sums.counts.store(segment, count + rows)
             total = combine(ops.load.rule(target, place, zero), total)
             Carries(sums.carries, segment, nothing, combine).close_if_full(count + rows, total, place)
