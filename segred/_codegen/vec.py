@@ -95,9 +95,11 @@ class Target:
         """Return a context that gives two more: for code that runs if one element is true, and if it is not."""
         return self.builder.if_else(test.first, likely)
 
-    def local(self, dtype: DType, count: int) -> Memory:
+    def local(self, dtype: DType, count: int, alignment: int | None = None) -> Memory:
         """Return room on the stack, which unlike a `Variable` takes an index."""
-        return Memory(self, cgutils.alloca_once(self.builder, ir.ArrayType(vector_type(dtype, 1).element, count)))
+        room = cgutils.alloca_once(self.builder, ir.ArrayType(vector_type(dtype, 1).element, count))
+        room.align = alignment
+        return Memory(self, room)
 
     def variable(self, initial: Vec) -> Variable:
         return Variable(self, cgutils.alloca_once_value(self.builder, initial.value), initial.dtype)

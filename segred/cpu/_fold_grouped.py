@@ -34,6 +34,8 @@ from segred.cpu._routine import routine
 _SHORT, _RUNS, _CLOSE = range(3)  # the kinds of step
 _ROWS_AHEAD, _ROW_BYTES_AHEAD, _LIST_BYTES_AHEAD = 16, 40 << 10, 1 << 10
 _WORK_PER_ROW = 16
+_LEAST_STREAMED_BLOCK_BYTES, _MOST_STREAMED_TOTAL_BYTES = 4 * CACHE_LINE, 8 << 10
+_SHORTEST_STREAMED = 4  # the segments' mean length
 _PADDED, _FEWEST_TO_PAD = 16, 1 << 19  # scalars
 _SHORTEST_PADDED, _LONGEST_PADDED = 6, 32  # the segments' mean length
 _CACHED_BYTES, _CACHED_SCALAR_BYTES, _FEWEST_REUSES = 3 << 16, 4 << 20, 16
@@ -57,7 +59,8 @@ def fold_grouped(device: Device, fold: Fold, terms: Terms, grouping: Grouping, e
 
     fold, mirror = as_minimum(fold)
     variant, position = packed_variant(fold, terms, vector_width), grouping.offsets.dtype
-    access = _Access(grouping.order is not None, is_cached, _is_worth_padding(variant, terms, grouping))
+    is_streamed = _is_worth_streaming(variant, terms, grouping, blocks)
+    access = _Access(grouping.order is not None, is_cached, _is_worth_padding(variant, terms, grouping), is_streamed)
     steps = _step_routine(variant, position, access, is_same(blocks, 1))
     work = terms.outer * (terms.count + grouping.segments) * (terms.width * fold.data.itemsize + _WORK_PER_ROW)
     job = _Job(terms, grouping, epilogue, out, mirror, stretch, blocks, partials)
@@ -74,12 +77,26 @@ def _is_worth_padding(variant: Variant, terms: Terms, grouping: Grouping) -> boo
     return _SHORTEST_PADDED * grouping.segments <= terms.count <= _LONGEST_PADDED * grouping.segments
 
 
+def _is_worth_streaming(variant: Variant, terms: Terms, grouping: Grouping, blocks: int) -> bool:
+    """Memory read from end to end arrives so much sooner that it pays to keep a wide row's totals on the stack."""
+    fold, vector_width = variant.fold, variant.vector_width
+    if grouping.order is not None or variant.is_indirect:
+        return False
+    is_wide = vector_width * fold.data.itemsize >= _LEAST_STREAMED_BLOCK_BYTES and blocks > 1
+    if not (is_wide and blocks * vector_width * fold.total_bytes <= _MOST_STREAMED_TOTAL_BYTES):
+        return False
+    return (
+        terms.row_stride == terms.width == stretch_of(terms) and terms.count >= _SHORTEST_STREAMED * grouping.segments
+    )
+
+
 class _Access(NamedTuple):
     """How the terms are read."""
 
     permuted: bool
     is_cached: bool
     is_padded: bool
+    is_streamed: bool  # a whole row at a time, which the processor's own prefetching follows best
 
 
 class _Job(NamedTuple):
@@ -145,7 +162,8 @@ def _share_kernel(position: DType) -> Kernel:
 def _run_folder(variant: Variant, position: DType, access: _Access) -> Function:
     ops, vector_width, fold = fold_arithmetic(CPU, variant), variant.vector_width, variant.fold
     block_bytes, permuted = vector_width * fold.data.itemsize, access.permuted
-    prefetches = not access.is_cached and (permuted or variant.is_indirect or block_bytes >= CACHE_LINE)
+    needs_help = permuted or variant.is_indirect or block_bytes >= CACHE_LINE
+    prefetches = needs_help and not (access.is_cached or access.is_streamed)
     rows_ahead = _ROWS_AHEAD if block_bytes > CACHE_LINE else 2 * _ROWS_AHEAD
     elements_ahead = _ROW_BYTES_AHEAD // fold.data.itemsize
 
@@ -162,8 +180,8 @@ def _run_folder(variant: Variant, position: DType, access: _Access) -> Function:
         values = where(places < (stop - first).astype(INT32).repeat(_PADDED), values, values.like(0))
         return [functools.reduce(Vec.__add__, values.split(), total)]
 
-    def fold_run(job: Any, last: Vec, outer_index: Vec, start: Vec, stop: Vec, column: Vec) -> Vec:
-        """Fold one block of the positions from `start` to `stop`, and ask for later ones as far as `last`."""
+    def fold_run(job: Any, last: Vec, outer_index: Vec, start: Vec, stop: Vec, column: Vec, total: Vec) -> Vec:
+        """Add one block of the positions from `start` to `stop`, and ask for later ones as far as `last`."""
         target, terms, order = last.target, job.terms, job.grouping.order
         outer_index, column = (outer_index.like(0), outer_index.like(0)) if variant.packed else (outer_index, column)
         group = ops.weight_group.rule(target, terms, column)
@@ -197,7 +215,6 @@ def _run_folder(variant: Variant, position: DType, access: _Access) -> Function:
         for entries, size in () if permuted else lists_of(terms):
             for line in range(2):
                 prefetch.rule(target, entries, start * size + (_LIST_BYTES_AHEAD + line * CACHE_LINE))
-        total = ops.identity.rule(target)
         if access.is_padded:
             end = where(stop + _PADDED <= last, stop, start)
             (total,), start = target.loop(start, end, _PADDED, functools.partial(add_padded, terms, stop), total), end
@@ -235,6 +252,24 @@ def _step_routine(variant: Variant, position: DType, access: _Access, one_block:
                 body(block.value, column)
                 block.value += 1
 
+        def fold_blocks(start: Vec, stop: Vec, take: Callable[[Vec, Vec, Vec], None]) -> None:
+            """Fold a run, and do ``take(block, column, total)``."""
+            fold_rows = functools.partial(fold_run, job, last, outer_index)
+            if not access.is_streamed:
+                return over_blocks(lambda block, column: take(block, column, fold_rows(start, stop, column, nothing)))
+            totals = target.local(UINT8, _MOST_STREAMED_TOTAL_BYTES, CACHE_LINE)
+
+            def total(block: Vec) -> Vec:
+                return ops.load.rule(target, totals, block * vector_width)
+
+            def keep(block: Vec, total: Vec) -> None:
+                ops.store.rule(target, totals, block * vector_width, total)
+
+            over_blocks(lambda block, _: keep(block, nothing))
+            with target.counting(start, stop) as i:
+                over_blocks(lambda block, column: keep(block, fold_rows(i, i + 1, column, total(block))))
+            over_blocks(lambda block, column: take(block, column, total(block)))
+
         def partial(run: Vec, block: Vec) -> Vec:
             return ((step.slot + run) * blocks + block) * vector_width
 
@@ -249,11 +284,7 @@ def _step_routine(variant: Variant, position: DType, access: _Access, one_block:
                 start, end = origin.value, offset(segment.value + 1)
                 with target.either(end - start <= RUN, likely=True) as (is_short, is_long):
                     with is_short:
-                        over_blocks(
-                            lambda _, column: finish(
-                                column, fold_run(job, last, outer_index, start, end, column), end - start
-                            )
-                        )
+                        fold_blocks(start, end, lambda _, column, total: finish(column, total, end - start))
                         segment.value, origin.value = segment.value + 1, end
                     with is_long:
                         stop.value = segment.value
@@ -274,8 +305,7 @@ def _step_routine(variant: Variant, position: DType, access: _Access, one_block:
             for k, total in enumerate(target.loop(start, start + RUN, 1, add, *[nothing] * 4)):
                 ops.store.rule(target, job.partials, partial((start - step.start) / RUN + k, block), total)
 
-        def fold_one_run(start: Vec, block: Vec, column: Vec) -> None:
-            total = fold_run(job, last, outer_index, start, lesser(start + RUN, step.stop), column)
+        def keep_run(start: Vec, block: Vec, column: Vec, total: Vec) -> None:
             ops.store.rule(target, job.partials, partial((start - step.start) / RUN, block), total)
 
         def fold_runs() -> None:
@@ -284,7 +314,7 @@ def _step_routine(variant: Variant, position: DType, access: _Access, one_block:
                 with target.counting(step.start, middle, 4 * RUN) as start:
                     over_blocks(functools.partial(fold_four_runs, start))
             with target.counting(middle, step.stop, RUN) as start:
-                over_blocks(functools.partial(fold_one_run, start))
+                fold_blocks(start, lesser(start + RUN, step.stop), functools.partial(keep_run, start))
 
         def close(block: Vec, column: Vec) -> None:
             """Fold the runs of a segment of `step.stop` terms, storing each level over the start of the one below."""

@@ -131,6 +131,27 @@ def test_a_small_table_is_taken_a_few_columns_at_a_time(rng, monkeypatch, rows, 
     )
 
 
+@pytest.mark.parametrize("width", [63, 64, 65, 129, 2047, 2048, 2049, 4100])
+def test_wide_rows_in_order(rng, monkeypatch, width):
+    """One plan meets both sides of the limits on a row's totals, and on the segments' mean length."""
+    monkeypatch.setenv("SEGRED_NUM_THREADS", "3")
+    ids = ids_of_lengths([3, 0, 700, 1, 256, 257, 0, 9])
+    data, weights = wild(rng, (2, len(ids), width)), wild(rng, len(ids))
+    for segments in (8, len(ids) // 4, len(ids) // 4 + 1, 9):
+        got = segred.segment_sum(data, ids, segments, axis=1)
+        assert_same_bits(got, np.stack([reduce("sum", panel, ids, segments) for panel in data]))
+    assert_same_bits(segred.segment_mean(data[0], ids, weights=weights), reduce("mean", data[0], ids, 8, weights))
+
+
+@pytest.mark.parametrize(
+    ("operation", "dtype"), [("max", np.float32), ("prod", np.float64), ("sum", np.complex64), ("sum", np.int64)]
+)
+def test_other_folds_of_wide_rows_in_order(rng, operation, dtype):
+    ids = ids_of_lengths([3, 0, 700, 1, 256, 257, 0, 9])
+    data = wild(rng, (len(ids), 203), dtype)
+    assert_same_bits(getattr(segred, f"segment_{operation}")(data, ids), reduce(operation, data, ids, 8))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.complex64, np.int8])
 def test_many_short_segments_of_scalars(rng, dtype):
     """Their loops run on past a segment's end, and must neither add what lies there nor leave the array."""
