@@ -34,8 +34,8 @@ from segred.cpu._routine import routine
 _SHORT, _RUNS, _CLOSE = range(3)  # the kinds of step
 _ROWS_AHEAD, _ROW_BYTES_AHEAD, _LIST_BYTES_AHEAD = 16, 40 << 10, 1 << 10
 _WORK_PER_ROW = 16
-_LEAST_STREAMED_BLOCK_BYTES, _MOST_STREAMED_TOTAL_BYTES = 4 * CACHE_LINE, 8 << 10
-_SHORTEST_STREAMED = 4  # the segments' mean length
+_LEAST_BLOCK_BYTES_BY_ROW, _MOST_TOTAL_BYTES_BY_ROW = 4 * CACHE_LINE, 8 << 10
+_SHORTEST_BY_ROW = 4  # the segments' mean length
 _PADDED, _FEWEST_TO_PAD = 16, 1 << 19  # scalars
 _SHORTEST_PADDED, _LONGEST_PADDED = 6, 32  # the segments' mean length
 _CACHED_BYTES, _CACHED_SCALAR_BYTES, _FEWEST_REUSES = 3 << 16, 4 << 20, 16
@@ -59,8 +59,8 @@ def fold_grouped(device: Device, fold: Fold, terms: Terms, grouping: Grouping, e
 
     fold, mirror = as_minimum(fold)
     variant, position = packed_variant(fold, terms, vector_width), grouping.offsets.dtype
-    is_streamed = _is_worth_streaming(variant, terms, grouping, blocks)
-    access = _Access(grouping.order is not None, is_cached, _is_worth_padding(variant, terms, grouping), is_streamed)
+    by_row = _is_quicker_by_row(variant, terms, grouping, blocks)
+    access = _Access(grouping.order is not None, is_cached, _is_worth_padding(variant, terms, grouping), by_row)
     steps = _step_routine(variant, position, access, is_same(blocks, 1))
     work = terms.outer * (terms.count + grouping.segments) * (terms.width * fold.data.itemsize + _WORK_PER_ROW)
     job = _Job(terms, grouping, epilogue, out, mirror, stretch, blocks, partials)
@@ -77,17 +77,15 @@ def _is_worth_padding(variant: Variant, terms: Terms, grouping: Grouping) -> boo
     return _SHORTEST_PADDED * grouping.segments <= terms.count <= _LONGEST_PADDED * grouping.segments
 
 
-def _is_worth_streaming(variant: Variant, terms: Terms, grouping: Grouping, blocks: int) -> bool:
+def _is_quicker_by_row(variant: Variant, terms: Terms, grouping: Grouping, blocks: int) -> bool:
     """Memory read from end to end arrives so much sooner that it pays to keep a wide row's totals on the stack."""
     fold, vector_width = variant.fold, variant.vector_width
     if grouping.order is not None or variant.is_indirect:
         return False
-    is_wide = vector_width * fold.data.itemsize >= _LEAST_STREAMED_BLOCK_BYTES and blocks > 1
-    if not (is_wide and blocks * vector_width * fold.total_bytes <= _MOST_STREAMED_TOTAL_BYTES):
+    is_wide = vector_width * fold.data.itemsize >= _LEAST_BLOCK_BYTES_BY_ROW and blocks > 1
+    if not (is_wide and blocks * vector_width * fold.total_bytes <= _MOST_TOTAL_BYTES_BY_ROW):
         return False
-    return (
-        terms.row_stride == terms.width == stretch_of(terms) and terms.count >= _SHORTEST_STREAMED * grouping.segments
-    )
+    return terms.row_stride == terms.width == stretch_of(terms) and terms.count >= _SHORTEST_BY_ROW * grouping.segments
 
 
 class _Access(NamedTuple):
@@ -96,7 +94,7 @@ class _Access(NamedTuple):
     permuted: bool
     is_cached: bool
     is_padded: bool
-    is_streamed: bool  # a whole row at a time, which the processor's own prefetching follows best
+    by_row: bool  # a whole row at a time, which the processor's own prefetching follows best
 
 
 class _Job(NamedTuple):
@@ -159,11 +157,11 @@ def _share_kernel(position: DType) -> Kernel:
     return fold_share
 
 
-def _run_folder(variant: Variant, position: DType, access: _Access) -> Function:
+def _term_adder(variant: Variant, position: DType, access: _Access) -> Function:
     ops, vector_width, fold = fold_arithmetic(CPU, variant), variant.vector_width, variant.fold
     block_bytes, permuted = vector_width * fold.data.itemsize, access.permuted
-    needs_help = permuted or variant.is_indirect or block_bytes >= CACHE_LINE
-    prefetches = needs_help and not (access.is_cached or access.is_streamed)
+    outruns_hardware = permuted or variant.is_indirect or block_bytes >= CACHE_LINE
+    prefetches = outruns_hardware and not (access.is_cached or access.by_row)
     rows_ahead = _ROWS_AHEAD if block_bytes > CACHE_LINE else 2 * _ROWS_AHEAD
     elements_ahead = _ROW_BYTES_AHEAD // fold.data.itemsize
 
@@ -180,7 +178,7 @@ def _run_folder(variant: Variant, position: DType, access: _Access) -> Function:
         values = where(places < (stop - first).astype(INT32).repeat(_PADDED), values, values.like(0))
         return [functools.reduce(Vec.__add__, values.split(), total)]
 
-    def fold_run(job: Any, last: Vec, outer_index: Vec, start: Vec, stop: Vec, column: Vec, total: Vec) -> Vec:
+    def add_terms(job: Any, last: Vec, outer_index: Vec, start: Vec, stop: Vec, column: Vec, total: Vec) -> Vec:
         """Add one block of the positions from `start` to `stop`, and ask for later ones as far as `last`."""
         target, terms, order = last.target, job.terms, job.grouping.order
         outer_index, column = (outer_index.like(0), outer_index.like(0)) if variant.packed else (outer_index, column)
@@ -220,13 +218,13 @@ def _run_folder(variant: Variant, position: DType, access: _Access) -> Function:
             (total,), start = target.loop(start, end, _PADDED, functools.partial(add_padded, terms, stop), total), end
         return target.loop(start, stop, 1, add, total)[0]
 
-    return fold_run
+    return add_terms
 
 
 @functools.cache
 def _step_routine(variant: Variant, position: DType, access: _Access, one_block: bool) -> Kernel:
     ops, vector_width, fold = fold_arithmetic(CPU, variant), variant.vector_width, variant.fold
-    fold_run = _run_folder(variant, position, access)
+    add_terms = _term_adder(variant, position, access)
     # One narrow total is a single chain of dependent operations. Four runs at once hide their latency.
     interleaves = vector_width * fold.total_bytes <= 16 and not access.permuted
 
@@ -254,20 +252,20 @@ def _step_routine(variant: Variant, position: DType, access: _Access, one_block:
 
         def fold_blocks(start: Vec, stop: Vec, take: Callable[[Vec, Vec, Vec], None]) -> None:
             """Fold a run, and do ``take(block, column, total)``."""
-            fold_rows = functools.partial(fold_run, job, last, outer_index)
-            if not access.is_streamed:
-                return over_blocks(lambda block, column: take(block, column, fold_rows(start, stop, column, nothing)))
-            totals = target.local(UINT8, _MOST_STREAMED_TOTAL_BYTES, CACHE_LINE)
+            add_rows = functools.partial(add_terms, job, last, outer_index)
+            if not access.by_row:
+                return over_blocks(lambda block, column: take(block, column, add_rows(start, stop, column, nothing)))
+            totals = target.local(UINT8, _MOST_TOTAL_BYTES_BY_ROW, CACHE_LINE)
 
             def total(block: Vec) -> Vec:
                 return ops.load.rule(target, totals, block * vector_width)
 
-            def keep(block: Vec, total: Vec) -> None:
-                ops.store.rule(target, totals, block * vector_width, total)
+            def keep(block: Vec, value: Vec) -> None:
+                ops.store.rule(target, totals, block * vector_width, value)
 
             over_blocks(lambda block, _: keep(block, nothing))
             with target.counting(start, stop) as i:
-                over_blocks(lambda block, column: keep(block, fold_rows(i, i + 1, column, total(block))))
+                over_blocks(lambda block, column: keep(block, add_rows(i, i + 1, column, total(block))))
             over_blocks(lambda block, column: take(block, column, total(block)))
 
         def partial(run: Vec, block: Vec) -> Vec:

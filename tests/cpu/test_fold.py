@@ -133,7 +133,7 @@ def test_a_small_table_is_taken_a_few_columns_at_a_time(rng, monkeypatch, rows, 
 
 @pytest.mark.parametrize("width", [63, 64, 65, 129, 2047, 2048, 2049, 4100])
 def test_wide_rows_in_order(rng, monkeypatch, width):
-    """Both sides of the limits on a streamed row's width, and on the segments' mean length."""
+    """Both sides of the limits for reading a whole row at a time: its width, and the segments' mean length."""
     monkeypatch.setenv("SEGRED_NUM_THREADS", "3")
     ids = ids_of_lengths([3, 0, 700, 1, 256, 257, 0, 9])
     data, weights = wild(rng, (2, len(ids), width)), wild(rng, len(ids))
